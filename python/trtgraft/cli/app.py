@@ -1,0 +1,44 @@
+"""Assembles the commands."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import trtgraft
+from trtgraft.cli.failures import guarded
+from trtgraft.cli.paths import paths
+
+app = typer.Typer(
+    help="Graft fast, exact CUDA operators into an ONNX model, then build, check and serve "
+    "its TensorRT engine.",
+    epilog="Exit status: 0 done, 1 the comparison failed, 2 bad input or something missing.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for _command in (paths,):
+    app.command()(guarded(_command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"trtgraft {trtgraft.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command line, and exits with its status."""
+    app(arguments, prog_name="trtgraft")

@@ -1,0 +1,81 @@
+"""Results go to standard output; progress and errors go to standard error."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+# Names come from the model, so nothing printed is read as markup.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text that a terminal shows and does not obey."""
+    return Text(_CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], str(text)), style)
+
+
+def say(text: str, style: str = "") -> None:
+    """Prints one line of the result, unwrapped so that paths can be copied."""
+    out.print(plain(text, style), soft_wrap=True)
+
+
+def note(text: str, style: str = "") -> None:
+    """Prints one line that is not part of the result."""
+    err.print(plain(text, style), soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False), flush=True)
+
+
+def table(*headings: str, numeric: tuple[str, ...] = ()) -> Table:
+    columns = (
+        Column(heading, justify="right" if heading in numeric else "left", overflow="fold")
+        for heading in headings
+    )
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def print_table(content: Table) -> None:
+    # A pipe has no width, and a folded name cannot be searched for.
+    console = out if out.is_terminal else Console(markup=False, width=1000)
+    console.print(content)
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB"
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[str, float | None], None]]:
+    """Shows a bar on a terminal and one line elsewhere. Yields ``update(step, fraction)``."""
+    if not err.is_terminal:
+        note(f"{title}...")
+        yield lambda step, fraction: None
+        return
+
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[step]}", style="dim", markup=False),
+    )
+    with Progress(*columns, console=err, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(plain(title).plain, total=None, step="")
+
+        def update(step: str, fraction: float | None) -> None:
+            bar.tasks[0].total = None if fraction is None else 1.0
+            # Rich stops the clock of a task that reaches its total, and more steps may follow.
+            bar.update(task, completed=min(fraction or 0.0, 0.999), step=plain(step).plain)
+
+        yield update

@@ -1,0 +1,185 @@
+"""Arguments and options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trtgraft.errors import InputError
+
+
+class Device(str, Enum):
+    cuda = "cuda"
+    cpu = "cpu"
+
+
+class Plugins(str, Enum):
+    auto = "auto"
+    all = "all"
+    required = "required"
+    none = "none"
+
+
+_REWRITING = "Rewriting"
+_SHAPES = "Shapes"
+_BUILDER = "Builder"
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelOrEngine = Annotated[
+    Path, typer.Argument(metavar="MODEL_OR_ENGINE", help="An ONNX file or a TensorRT engine.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Inputs = Annotated[
+    Path | None,
+    typer.Option("--inputs", metavar="IN.npz", help="Arrays by input name, in place of noise."),
+]
+AllowHostCode = Annotated[
+    bool,
+    typer.Option(
+        "--allow-host-code",
+        help="Open an engine built with --embed-plugins. This runs code from the file.",
+    ),
+]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--keep",
+        metavar="NAME",
+        help="A rule or a node to leave alone. May be repeated.",
+        rich_help_panel=_REWRITING,
+    ),
+]
+NoFuse = Annotated[
+    bool,
+    typer.Option(
+        "--no-fuse", help="Do not merge plugins with their neighbours.", rich_help_panel=_REWRITING
+    ),
+]
+LegacyHalfPixel = Annotated[
+    bool,
+    typer.Option(
+        "--legacy-half-pixel",
+        help="Read linear Upsample and Resize of opsets 9 and 10 as half-pixel, as PyTorch meant.",
+        rich_help_panel=_REWRITING,
+    ),
+]
+
+
+def _shapes_option(*spellings: str, help: str) -> Any:
+    return typer.Option(*spellings, metavar="SHAPES", help=help, rich_help_panel=_SHAPES)
+
+
+def _builder_option(*spellings: str, **settings: Any) -> Any:
+    return typer.Option(*spellings, rich_help_panel=_BUILDER, **settings)
+
+
+def _build_flags(
+    plugins: Annotated[
+        Plugins | None,
+        typer.Option(
+            help="Where to use plugins: where needed or faster (auto, the default), wherever one "
+            "applies (all), only where needed (required), or nowhere (none).",
+            rich_help_panel=_REWRITING,
+        ),
+    ] = None,
+    keep: Keep = None,
+    no_fuse: NoFuse = False,
+    legacy_half_pixel: LegacyHalfPixel = False,
+    min_shapes: Annotated[
+        list[str] | None,
+        _shapes_option(
+            "--min-shapes",
+            "--minShapes",
+            "--trt-min-shapes",
+            help="Smallest input shapes, as x:1x3x256x256,y:1x8.",
+        ),
+    ] = None,
+    opt_shapes: Annotated[
+        list[str] | None,
+        _shapes_option(
+            "--opt-shapes", "--optShapes", "--trt-opt-shapes", "--shapes", help="Usual shapes."
+        ),
+    ] = None,
+    max_shapes: Annotated[
+        list[str] | None,
+        _shapes_option("--max-shapes", "--maxShapes", "--trt-max-shapes", help="Largest shapes."),
+    ] = None,
+    fp16: Annotated[bool, _builder_option("--fp16", help="Compute in float16.")] = False,
+    bf16: Annotated[bool, _builder_option("--bf16", help="Compute in bfloat16.")] = False,
+    no_tf32: Annotated[
+        bool, _builder_option("--no-tf32", "--noTF32", help="Keep float32 products exact.")
+    ] = False,
+    optimization_level: Annotated[
+        int | None,
+        _builder_option(
+            "--optimization-level",
+            "--builderOptimizationLevel",
+            min=0,
+            max=5,
+            metavar="0-5",
+            help="Lower builds sooner; higher may run faster.",
+        ),
+    ] = None,
+    timing_cache: Annotated[
+        Path | None,
+        _builder_option(
+            "--timing-cache",
+            "--timingCacheFile",
+            metavar="FILE",
+            help="Where layer timings are kept between builds, if not in your cache folder.",
+        ),
+    ] = None,
+    no_timing_cache: Annotated[
+        bool, _builder_option("--no-timing-cache", help="Time every layer afresh.")
+    ] = False,
+) -> dict[str, Any]:
+    """The flags that were given, as keywords of ``BuildOptions``."""
+    from trtgraft.building import parse_shapes
+
+    if fp16 and bf16:
+        raise InputError("choose one of --fp16 and --bf16")
+    if timing_cache and no_timing_cache:
+        raise InputError("choose one of --timing-cache and --no-timing-cache")
+
+    def shapes(texts: list[str] | None) -> dict[str, Any] | None:
+        return {k: v for text in texts or () for k, v in parse_shapes(text).items()} or None
+
+    options = {
+        "plugins": plugins.value if plugins else None,
+        "keep": tuple(keep) if keep else None,
+        "fuse": False if no_fuse else None,
+        "legacy_half_pixel": legacy_half_pixel or None,
+        "min_shapes": shapes(min_shapes),
+        "opt_shapes": shapes(opt_shapes),
+        "max_shapes": shapes(max_shapes),
+        "precision": "fp16" if fp16 else "bf16" if bf16 else None,
+        "tf32": False if no_tf32 else None,
+        "optimization_level": optimization_level,
+        "timing_cache": timing_cache,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    return {**given, "timing_cache": None} if no_timing_cache else given
+
+
+def with_build_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the builder's flags, which it receives as one ``options`` dictionary."""
+    flags = inspect.signature(_build_flags).parameters
+    own = inspect.signature(command, eval_str=True).parameters
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        options = _build_flags(**{name: arguments.pop(name) for name in flags})
+        command(**arguments, options=options)
+
+    run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+            for parameter in (*own.values(), *flags.values())
+            if parameter.name != "options"
+        ]
+    )
+    return run
