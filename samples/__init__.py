@@ -1,0 +1,1 @@
+"""Runnable examples: `python -m samples.segmentation`, and so on."""

@@ -1,0 +1,1 @@
+"""The PyTorch networks behind the samples and the whole-model benchmark."""

@@ -1,0 +1,84 @@
+"""A detector with the proportions of CenterNet's ResNet-18 + DCN (Zhou et al., 2019)."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import timm
+import torch
+from torch import Tensor, nn
+from torchvision.ops import DeformConv2d
+
+from samples.networks.decomposed import decomposed_deform_conv
+from samples.networks.export import export
+from samples.networks.weights import randomise, report_unavailable
+
+CHECKPOINT = "resnet18.a1_in1k"
+CLASSES = 80
+STRIDE = 4
+
+
+class Deformable(nn.Module):
+    """A modulated deformable convolution with the convolution that steers it."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.steer = nn.Conv2d(inputs, 27, 3, padding=1)
+        self.convolution = DeformConv2d(inputs, outputs, 3, padding=1)
+        nn.init.kaiming_normal_(self.convolution.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        offset, mask = self.steer(x).split([18, 9], dim=1)
+        y: Tensor = self.convolution(x, offset, mask.sigmoid())
+        return y
+
+
+def head(outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, outputs, 1))
+
+
+class Detector(nn.Module):
+    """Only the backbone can be trained. The rest is random, so the offsets are not zero."""
+
+    def __init__(self, pretrained: bool) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.backbone = timm.create_model(CHECKPOINT, num_classes=0, global_pool="")
+        self.neck = nn.Sequential()
+        for inputs, outputs in pairwise((512, 256, 128, 64)):
+            self.neck.extend([Deformable(inputs, outputs), nn.BatchNorm2d(outputs), nn.ReLU()])
+            self.neck.append(nn.ConvTranspose2d(outputs, outputs, 4, 2, 1, bias=False))
+            self.neck.extend([nn.BatchNorm2d(outputs), nn.ReLU()])
+        self.heat, self.extent, self.shift = head(CLASSES), head(2), head(2)
+        randomise(self)
+        self.trained_backbone = pretrained and self._load_backbone()
+        self._calibrate()
+
+    def _load_backbone(self) -> bool:
+        try:
+            self.backbone = timm.create_model(
+                CHECKPOINT, pretrained=True, num_classes=0, global_pool=""
+            )
+        except (OSError, RuntimeError) as error:
+            report_unavailable(f"timm/{CHECKPOINT}", error)
+            return False
+        return True
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        """Fit the untrained normalisations to one batch, which keeps offsets near a pixel."""
+        self.train()
+        self.backbone.train(not self.trained_backbone)
+        for layer in self.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum = 1.0
+        self(torch.randn(2, 3, 128, 128))
+        self.eval()
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        features = self.neck(self.backbone(image))
+        return self.heat(features).sigmoid(), self.extent(features), self.shift(features)
+
+
+def export_detector(network: Detector, path: Path, size: int = 512, gather_nd: bool = True) -> None:
+    with decomposed_deform_conv(gather_nd):
+        export(network, path, {"image": (1, 3, size, size)}, ["heat", "extent", "shift"])

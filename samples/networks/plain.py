@@ -1,0 +1,55 @@
+"""Ordinary untrained networks, to check that rewriting makes nothing slower."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+import torchvision
+from torch import Tensor, nn
+
+from samples.networks.export import export
+from samples.networks.weights import randomise
+
+
+def double_convolution(inputs: int, outputs: int) -> nn.Module:
+    layers = nn.Sequential()
+    for channels in (inputs, outputs):
+        layers.append(nn.Conv2d(channels, outputs, 3, padding=1, bias=False))
+        layers.extend([nn.BatchNorm2d(outputs), nn.ReLU()])
+    return layers
+
+
+class UNet(nn.Module):
+    """U-Net with bilinear upsampling."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 512), classes: int = 2) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(double_convolution(a, b) for a, b in pairwise((3, *widths)))
+        self.up = nn.ModuleList(double_convolution(a + b, b) for a, b in pairwise(widths[::-1]))
+        self.classifier = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, image: Tensor) -> Tensor:
+        skips = [self.down[0](image)]
+        for block in list(self.down)[1:]:
+            skips.append(block(nn.functional.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for block in self.up:
+            x = nn.functional.interpolate(x, scale_factor=2.0, mode="bilinear", align_corners=True)
+            x = block(torch.cat([skips.pop(), x], dim=1))
+        scores: Tensor = self.classifier(x)
+        return scores
+
+
+def export_unet(path: Path, size: int = 512) -> None:
+    torch.manual_seed(0)
+    network = UNet()
+    randomise(network)
+    export(network, path, {"image": (1, 3, size, size)}, ["scores"])
+
+
+def export_classifier(path: Path, size: int = 224) -> None:
+    """ResNet-18, which holds no operator that a plugin replaces."""
+    torch.manual_seed(0)
+    network = torchvision.models.resnet18()
+    randomise(network)
+    export(network, path, {"image": (1, 3, size, size)}, ["scores"])
