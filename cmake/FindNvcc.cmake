@@ -1,0 +1,9 @@
+# Falls back on the nvcc of NVIDIA's Python packages when the machine has none.
+if(DEFINED CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
+  return()
+endif()
+
+find_program(TRTGRAFT_NVCC nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
+if(TRTGRAFT_NVCC)
+  set(CMAKE_CUDA_COMPILER "${TRTGRAFT_NVCC}")
+endif()

@@ -1,0 +1,39 @@
+"""Fast and exact CUDA operators, grafted into ONNX models for TensorRT."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trtgraft._library import autoload_library_path, library_path
+from trtgraft.errors import BuildError, CudaError, InputError, MissingError, TrtgraftError
+
+if TYPE_CHECKING:
+    from trtgraft import ops
+    from trtgraft.building import build
+    from trtgraft.hosts import load_plugins
+    from trtgraft.runtime import Session
+
+__version__ = "0.1.0"
+__all__ = [
+    "BuildError",
+    "CudaError",
+    "InputError",
+    "MissingError",
+    "Session",
+    "TrtgraftError",
+    "autoload_library_path",
+    "build",
+    "library_path",
+    "load_plugins",
+    "ops",
+]
+
+# Imported on first use, so that the command line and `trtgraft.torch` start without ONNX.
+_HOMES = {"build": "building", "load_plugins": "hosts", "Session": "runtime"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("ops", "torch"):
+        return importlib.import_module(f"trtgraft.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"trtgraft.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'trtgraft' has no attribute {name!r}")

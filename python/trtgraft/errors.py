@@ -1,0 +1,25 @@
+"""The exceptions that trtgraft raises."""
+
+
+class TrtgraftError(Exception):
+    """The base of every error below."""
+
+
+class InputError(TrtgraftError, ValueError):
+    """An argument, tensor or file is not acceptable."""
+
+
+class MissingError(TrtgraftError, RuntimeError):
+    """The machine lacks something: a library, a driver or a GPU."""
+
+
+class BuildError(TrtgraftError, RuntimeError):
+    """TensorRT could not parse the model or build its engine."""
+
+
+class CudaError(TrtgraftError, RuntimeError):
+    """A CUDA call failed. After a `fatal` error the process cannot use the GPU again."""
+
+    def __init__(self, message: str, fatal: bool = False) -> None:
+        super().__init__(message)
+        self.fatal = fatal

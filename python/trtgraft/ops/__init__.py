@@ -1,0 +1,1 @@
+"""The operators, on NumPy arrays (CPU) and on CuPy, PyCUDA or PyTorch arrays (GPU)."""

@@ -1,0 +1,1 @@
+"""Drop-in PyTorch functions and modules on trtgraft's kernels."""
