@@ -12,7 +12,7 @@ class [[nodiscard]] Status {
 
   Status() { message_[0] = '\0'; }
 
-  __attribute__((format(printf, 2, 3))) Status(Code code, const char* format, ...) : code_(code) {
+  __attribute__((format(printf, 3, 4))) Status(Code code, const char* format, ...) : code_(code) {
     va_list arguments;
     va_start(arguments, format);
     std::vsnprintf(message_, sizeof(message_), format, arguments);
