@@ -1,0 +1,191 @@
+"""Driving TensorRT's parser and builder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+import onnx_patch
+from onnx_patch.files import atomic_write
+from trtgraft import cuda
+from trtgraft._library import library_path
+from trtgraft.building import timing_cache
+from trtgraft.building.graphs import ModelSource, all_nodes, as_model, is_plugin, serialised
+from trtgraft.building.note import write_note
+from trtgraft.building.options import BuildOptions, default_timing_cache
+from trtgraft.building.precision import set_weak_precision
+from trtgraft.building.prepare import prepare
+from trtgraft.building.profile import Profile, resolve_profile
+from trtgraft.building.progress import Progress, Watch
+from trtgraft.errors import BuildError, InputError, MissingError
+from trtgraft.hosts import Host, find_host, load_plugins
+
+_PARSER_ERRORS_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    """A finished build: the engine's file, what was replaced, and the shapes it takes."""
+
+    path: Path
+    report: onnx_patch.Report
+    profile: Profile
+    seconds: float
+
+
+def build(
+    model: ModelSource,
+    output: str | os.PathLike[str],
+    *,
+    progress: Progress | None = None,
+    **options: Any,
+) -> BuildResult:
+    """Patch an ONNX model and write its engine. `options` are the fields of BuildOptions."""
+    started = time.monotonic()
+    chosen, path = BuildOptions.from_keywords(options), Path(output)
+    loaded = as_model(model)
+    _check_output(path, model)
+    plan, report, profile = build_bytes(loaded, chosen, progress)
+    with atomic_write(path) as file:
+        file.write(plan)
+    return BuildResult(path, report, profile, time.monotonic() - started)
+
+
+def _check_output(path: Path, model: ModelSource) -> None:
+    """Fail now rather than after minutes of building."""
+    if path.is_dir():
+        raise InputError(f"The output {path} is a folder.")
+    if not path.parent.is_dir():
+        raise InputError(f"The output's folder {path.parent} does not exist.")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"The output's folder {path.parent} is not writable.")
+    if not isinstance(model, onnx.ModelProto) and path.exists() and path.samefile(model):
+        raise InputError(f"The output {path} is the model itself.")
+
+
+def build_bytes(
+    model: ModelSource, options: BuildOptions, progress: Progress | None = None
+) -> tuple[bytes, onnx_patch.Report, Profile]:
+    """Like `build`, but return the serialised engine with its report and profile."""
+    progress = progress or (lambda description, fraction: None)
+    original = as_model(model)
+    profile = resolve_profile(original, options)
+    host = find_host()
+    if reason := host.can_build():
+        raise MissingError(f"{host} cannot build an engine here: {reason}.")
+    load_plugins()
+
+    progress("Patching the model", None)
+    prepared, report = prepare(original, options, profile, host)
+    context = contextlib.nullcontext() if host.can_run() else cuda.current_context()
+    with context:
+        progress("Parsing the model", None)
+        builder = host.module.Builder(host.log.logger)
+        network = _parse(host, builder, prepared)
+        network.name = write_note(original, options)
+        config = _configure(host, builder, network, prepared, options)
+        _add_profile(builder, network, config, profile)
+        cache = _timing_cache_path(host, options)
+        if cache:
+            timing_cache.attach(config, cache)
+
+        def work() -> Any:
+            with context:
+                return builder.build_serialized_network(network, config)
+
+        started = time.monotonic()
+        plan = Watch(host, config).run(work, progress)
+        if plan is None:
+            raise BuildError(f"{host} could not build the model:\n{host.log.errors_since(started)}")
+        if cache:
+            timing_cache.save(config, cache)
+    progress("Built the engine", 1.0)
+    return bytes(memoryview(plan)), report, profile
+
+
+def _parse(host: Host, builder: Any, model: onnx.ModelProto) -> Any:
+    trt = host.module
+    flags = 0
+    if host.is_8_6:
+        flags = 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
+    elif host.strongly_typed and hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
+        flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = builder.create_network(flags)
+    parser = trt.OnnxParser(network, host.log.logger)
+    if host.is_8_6:
+        # Otherwise InstanceNormalization becomes a plugin of NVIDIA's that needs cuDNN.
+        kinds = trt.OnnxParserFlag
+        parser.set_flag(getattr(kinds, "NATIVE_INSTANCENORM", None) or kinds(0))
+    started = time.monotonic()
+    with serialised(model) as source:
+        parse = parser.parse if isinstance(source, bytes) else parser.parse_from_file
+        if parse(source):
+            return network
+    errors = [parser.get_error(index) for index in range(parser.num_errors)]
+    lines = [_describe(error, model) for error in errors[:_PARSER_ERRORS_SHOWN]]
+    lines.append(host.log.errors_since(started))
+    raise BuildError(f"{host} could not read the model:\n" + "\n".join(dict.fromkeys(lines)))
+
+
+def _describe(error: Any, model: onnx.ModelProto) -> str:
+    if hasattr(error, "node_name") and error.node_operator():
+        return f"{error.node_operator()} node {error.node_name()!r}: {error.desc()}"
+    if 0 <= error.node() < len(model.graph.node):
+        node = model.graph.node[error.node()]
+        return f"{node.op_type} node {node.name or node.output[0]!r}: {error.desc()}"
+    return str(error.desc())
+
+
+def _configure(
+    host: Host, builder: Any, network: Any, model: onnx.ModelProto, options: BuildOptions
+) -> Any:
+    trt = host.module
+    config = builder.create_builder_config()
+    if not options.tf32:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    if not host.strongly_typed:
+        set_weak_precision(host, network, config, model, options)
+    if host.is_8_6:
+        # cuBLAS and cuDNN cost a gigabyte of memory, and nothing here needs them.
+        sources = trt.TacticSource.EDGE_MASK_CONVOLUTIONS, trt.TacticSource.JIT_CONVOLUTIONS
+        config.set_tactic_sources(sum(1 << int(source) for source in sources))
+        config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
+    if options.embed_plugins and any(map(is_plugin, all_nodes(model.graph))):
+        config.plugins_to_serialize = [str(library_path())]
+    return config
+
+
+def _add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> None:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    for tensor in inputs:
+        if tensor.is_shape_tensor:
+            raise BuildError(
+                f"The values of input {tensor.name!r} decide a shape inside the model, and a "
+                "profile holds only shapes. Make it a constant, or derive it from an input's shape."
+            )
+    dynamic = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
+    if dynamic:
+        shapes = builder.create_optimization_profile()
+        for name in dynamic:
+            shapes.set_shape(name, *profile[name])
+        config.add_optimization_profile(shapes)
+
+
+def _timing_cache_path(host: Host, options: BuildOptions) -> Path | None:
+    # TensorRT-RTX times no kernels: it compiles them when the engine is opened.
+    if options.timing_cache is None or host.kind == "rtx":
+        return None
+    path = Path(options.timing_cache)
+    if path != default_timing_cache():
+        return path
+    # Timings hold for one version on one GPU, and a home folder may serve several.
+    gpu = "-".join(cuda.device_info().name.replace("/", " ").split())
+    return path.with_stem(f"{path.stem}-{host.version}-{gpu}")

@@ -1,0 +1,116 @@
+"""Small questions about ONNX graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import EncodeError
+
+import onnx_patch
+from trtgraft.errors import InputError
+
+ModelSource = onnx.ModelProto | str | os.PathLike[str]
+Dimension = int | str | None
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+_LARGEST_MESSAGE = 2**31 - 1
+
+
+def as_model(source: ModelSource) -> onnx.ModelProto:
+    if isinstance(source, onnx.ModelProto):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return onnx_patch.load(source)
+    raise InputError(f"Expected an ONNX model or its path, not a {type(source).__name__}.")
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for subgraph in subgraphs(node):
+            yield from all_graphs(subgraph)
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for each in all_graphs(graph):
+        yield from each.node
+
+
+def is_plugin(node: onnx.NodeProto) -> bool:
+    return node.domain == onnx_patch.PLUGIN_DOMAIN and node.op_type.startswith("Graft")
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """A node's attributes as Python values, with text decoded."""
+    values = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    return {
+        name: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for name, value in values.items()
+    }
+
+
+def set_attribute(node: onnx.NodeProto, name: str, value: Any) -> None:
+    """Replace an attribute, or remove it when `value` is None."""
+    for index in reversed(range(len(node.attribute))):
+        if node.attribute[index].name == name:
+            del node.attribute[index]
+    if value is not None:
+        node.attribute.append(onnx.helper.make_attribute(name, value))
+
+
+def opset(model: onnx.ModelProto) -> int:
+    versions = [each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS]
+    return max(versions, default=0)
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller feeds. Older exporters list the weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def declared_dtype(value: onnx.ValueInfoProto) -> np.dtype[Any] | None:
+    element = value.type.tensor_type.elem_type
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element)) if element else None
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> tuple[Dimension, ...] | None:
+    """A number, a name or None for each axis. None when even the rank is unknown."""
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        axis.dim_value
+        if axis.HasField("dim_value") and axis.dim_value >= 0
+        else (axis.dim_param if axis.dim_param not in ("", "?", "None", "-1") else None)
+        for axis in value.type.tensor_type.shape.dim
+    )
+
+
+@contextlib.contextmanager
+def serialised(model: onnx.ModelProto) -> Iterator[bytes | str]:
+    """The model's bytes, or past protobuf's 2 GB the path of a copy with external data."""
+    try:
+        content = model.SerializeToString() if model.ByteSize() <= _LARGEST_MESSAGE else None
+    except (EncodeError, ValueError):
+        content = None
+    if content is not None:
+        yield content
+        return
+    with tempfile.TemporaryDirectory(prefix="trtgraft-") as folder:
+        path = Path(folder, "model.onnx")
+        onnx_patch.save(model, path)
+        yield str(path)

@@ -1,0 +1,61 @@
+"""What a plan cannot hold by itself, kept in the engine's name: options and ONNX's I/O types."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from trtgraft.building.graphs import Dimension, declared_dtype, declared_shape, fed_inputs
+from trtgraft.building.options import BuildOptions
+
+_PREFIX = "trtgraft "
+_LONGEST_NAME = 4000
+_RECORDED_OPTIONS = ("plugins", "precision", "tf32", "fuse", "legacy_half_pixel")
+# TensorRT narrows these at an engine's edge: int64 on 8.6, float64 everywhere.
+_NARROWED = ("int64", "float64")
+
+
+@dataclass(frozen=True)
+class Note:
+    """Empty for an engine that another tool built."""
+
+    options: dict[str, Any] | None = None
+    dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)
+    shapes: dict[str, tuple[Dimension, ...]] = field(default_factory=dict)
+
+
+def recorded_options(options: BuildOptions) -> dict[str, Any]:
+    recorded = {name: getattr(options, name) for name in _RECORDED_OPTIONS}
+    return recorded | {"keep": sorted(options.keep)}
+
+
+def write_note(model: onnx.ModelProto, options: BuildOptions) -> str:
+    values = [*fed_inputs(model.graph), *model.graph.output]
+    dtypes = {value.name: str(declared_dtype(value)) for value in values}
+    shapes = {value.name: declared_shape(value) or () for value in values}
+    parts = {
+        "dtypes": {name: dtype for name, dtype in dtypes.items() if dtype in _NARROWED},
+        "options": recorded_options(options),
+        "shapes": {n: s for n, s in shapes.items() if any(isinstance(a, str) for a in s)},
+    }
+    while len(text := _PREFIX + json.dumps(parts, separators=(",", ":"))) > _LONGEST_NAME:
+        parts.popitem()
+    return text
+
+
+def read_note(name: str) -> Note:
+    if not name.startswith(_PREFIX):
+        return Note()
+    try:
+        parts = json.loads(name.removeprefix(_PREFIX))
+        return Note(
+            parts.get("options"),
+            {n: np.dtype(t) for n, t in parts.get("dtypes", {}).items() if t in _NARROWED},
+            {n: tuple(shape) for n, shape in parts.get("shapes", {}).items()},
+        )
+    except (ValueError, AttributeError, TypeError):
+        return Note()

@@ -1,0 +1,65 @@
+"""What a build can be told."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trtgraft.errors import InputError
+
+Shapes = Mapping[str, Sequence[int]]
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "plugins": ("auto", "all", "required", "none"),
+    "precision": ("fp32", "fp16", "bf16"),
+    "optimization_level": (None, 0, 1, 2, 3, 4, 5),
+}
+
+
+def default_timing_cache() -> Path:
+    """The timing cache that builds share unless told otherwise."""
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(root, "trtgraft", "timing.cache")
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """The keywords of `build` and `Session`. docs/python.md describes each."""
+
+    plugins: str = "auto"
+    precision: str = "fp32"
+    tf32: bool = True
+    min_shapes: Shapes = field(default_factory=dict)
+    opt_shapes: Shapes = field(default_factory=dict)
+    max_shapes: Shapes = field(default_factory=dict)
+    optimization_level: int | None = None
+    timing_cache: str | os.PathLike[str] | None = field(default_factory=default_timing_cache)
+    embed_plugins: bool = False
+    keep: Collection[str] = ()
+    legacy_half_pixel: bool = False
+    fuse: bool = True
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                listed = ", ".join(map(repr, choices))
+                raise InputError(f"{name} must be one of {listed}, not {value!r}.")
+        if isinstance(self.keep, str):
+            raise InputError(f"keep takes a list of names, such as [{self.keep!r}].")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> BuildOptions:
+        """Like the constructor, with an error that lists the options."""
+        known = [option.name for option in dataclasses.fields(cls)]
+        if unknown := sorted(set(keywords) - set(known)):
+            raise InputError(f"Unknown option {unknown[0]!r}. There are: {', '.join(known)}.")
+        return cls(**keywords)
+
+    @property
+    def has_shapes(self) -> bool:
+        """Whether any part of a profile was given."""
+        return bool(self.min_shapes or self.opt_shapes or self.max_shapes)

@@ -1,0 +1,77 @@
+"""The graph that a host's parser is given."""
+
+from __future__ import annotations
+
+import onnx
+
+import onnx_patch
+from trtgraft.building.graphs import all_nodes, declared_shape, fed_inputs, is_plugin, set_attribute
+from trtgraft.building.options import BuildOptions
+from trtgraft.building.profile import Profile
+from trtgraft.errors import MissingError
+from trtgraft.hosts import Host
+
+
+def graft(
+    model: onnx.ModelProto, options: BuildOptions, target: str
+) -> tuple[onnx.ModelProto, onnx_patch.Report]:
+    """A copy of the model with the plugins that the options choose. `target` is `lower`'s."""
+    if options.plugins == "none" and not options.legacy_half_pixel:
+        return onnx_patch.lower(model, target=target), onnx_patch.Report(())
+    result = onnx_patch.patch(
+        model,
+        "required" if options.plugins == "none" else options.plugins,
+        keep=options.keep,
+        fuse=options.fuse,
+        legacy_half_pixel=options.legacy_half_pixel,
+    )
+    if options.plugins == "none":
+        return onnx_patch.lower(result.model, target=target), onnx_patch.Report(())
+    return result.model, result.report
+
+
+def prepare(
+    model: onnx.ModelProto, options: BuildOptions, profile: Profile, host: Host
+) -> tuple[onnx.ModelProto, onnx_patch.Report]:
+    if options.precision == "bf16" and host.is_8_6:
+        raise MissingError(f"{host} has no bfloat16. Use fp16, or TensorRT 10 or newer.")
+    model, report = graft(_with_ranks(model, profile), options, "tensorrt")
+    if host.strongly_typed and options.precision != "fp32":
+        model = onnx_patch.convert_precision(model, options.precision)
+    for node in all_nodes(model.graph):
+        if is_plugin(node) and node.op_type == "GraftDeformConv":
+            set_attribute(node, "tf32", int(options.tf32))
+    _name_axes_consistently(model, profile)
+    return model, report
+
+
+def _with_ranks(model: onnx.ModelProto, profile: Profile) -> onnx.ModelProto:
+    """TensorRT reads an input with no declared shape as a scalar."""
+    if all(declared_shape(value) is not None for value in fed_inputs(model.graph)):
+        return model
+    ranked = onnx.ModelProto()
+    ranked.CopyFrom(model)
+    for value in fed_inputs(ranked.graph):
+        if declared_shape(value) is None:
+            low, _, high = profile[value.name]
+            shape = [a if a == b else None for a, b in zip(low, high, strict=True)]
+            element = value.type.tensor_type.elem_type
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, shape))
+    return ranked
+
+
+def _name_axes_consistently(model: onnx.ModelProto, profile: Profile) -> None:
+    """TensorRT asserts that axes of one name are equal, but exporters reuse names freely."""
+    axes = [
+        (axis, tuple(shape[index] for shape in profile[value.name]))
+        for value in fed_inputs(model.graph)
+        for index, axis in enumerate(value.type.tensor_type.shape.dim)
+        if axis.dim_param and value.name in profile
+    ]
+    ranges: dict[str, set[tuple[int, ...]]] = {"?": set(), "None": set(), "-1": set()}
+    for axis, extents in axes:
+        if ranges.get(axis.dim_param) != set():
+            ranges.setdefault(axis.dim_param, set()).add(extents)
+    for axis, _ in axes:
+        if len(ranges[axis.dim_param]) != 1:
+            axis.ClearField("dim_param")

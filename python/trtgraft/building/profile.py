@@ -1,0 +1,133 @@
+"""Shape flags, and the optimisation profile that they and the model imply."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Mapping
+
+import onnx
+
+from trtgraft.building.graphs import Dimension, declared_shape, fed_inputs
+from trtgraft.building.options import BuildOptions, Shapes
+from trtgraft.errors import InputError
+
+Shape = tuple[int, ...]
+Profile = dict[str, tuple[Shape, Shape, Shape]]
+
+_LARGEST_EXTENT = 2**31 - 1
+_EXTENTS = r"\d+(?:\s*[xX,]\s*\d+)*"
+# A bare name ends at the first colon that a whole shape and a separator follow.
+_ENTRY = re.compile(
+    rf"""(?: '(?P<single>[^']+)' | "(?P<double>[^"]+)" | (?P<bare>[^\s,;'"][^,;]*?) ) :\s*
+    (?: [\[(]\s* (?P<listed>{_EXTENTS})? [\s,]*[\])] | (?P<plain>{_EXTENTS}) | scalar )
+    (?: [\s,;]+ | $ )""",
+    re.VERBOSE,
+)
+
+
+def parse_shapes(text: str) -> dict[str, Shape]:
+    """Read shapes as trtexec ("a:1x3,'b:0':2") or Polygraphy ("a:[1,3] b:0:[2]") spells them."""
+    shapes: dict[str, Shape] = {}
+    rest = text.strip()
+    while rest:
+        entry = _ENTRY.match(rest)
+        if entry is None:
+            raise InputError(f"Cannot read the shape {rest!r}. Write it like image:1x3x224x224.")
+        name = entry["single"] or entry["double"] or entry["bare"]
+        if name in shapes:
+            raise InputError(f"The shape of {name!r} is given twice in {text!r}.")
+        shapes[name] = tuple(map(int, re.findall(r"\d+", entry["listed"] or entry["plain"] or "")))
+        rest = rest[entry.end() :]
+    return shapes
+
+
+def format_shape(shape: tuple[Dimension, ...]) -> str:
+    return "x".join("?" if extent is None else str(extent) for extent in shape) or "scalar"
+
+
+def resolve_profile(model: onnx.ModelProto, options: BuildOptions) -> Profile:
+    """The smallest, usual and largest shape of every input.
+
+    A missing usual shape is the largest, else the smallest; a missing bound is the usual shape.
+    An input with no shape given takes named axes from the others, and a batch of 1.
+    """
+    declared = {value.name: declared_shape(value) for value in fed_inputs(model.graph)}
+    low, usual, high = (
+        _given(label, getattr(options, label), declared)
+        for label in ("min_shapes", "opt_shapes", "max_shapes")
+    )
+    usual = low | high | usual
+    corners = [_complete(usual | given, declared) for given in (low, usual, high)]
+    profile = {name: (corners[0][name], corners[1][name], corners[2][name]) for name in declared}
+    for name, shapes in profile.items():
+        ordered = len(set(map(len, shapes))) == 1 and all(
+            a <= b <= c for a, b, c in zip(*shapes, strict=True)
+        )
+        if not ordered:
+            raise InputError(
+                f"The shapes of {name!r} must have one rank and min <= opt <= max on every axis, "
+                f"but are {', '.join(map(format_shape, shapes))}."
+            )
+    return profile
+
+
+def _given(
+    label: str, shapes: Shapes | str | None, declared: Mapping[str, tuple[Dimension, ...] | None]
+) -> dict[str, Shape]:
+    entries = parse_shapes(shapes) if isinstance(shapes, str) else shapes or {}
+    given: dict[str, Shape] = {}
+    for pattern, extents in entries.items():
+        try:
+            shape = tuple(map(operator.index, extents))
+        except TypeError:
+            raise InputError(f"{label} of {pattern!r} must be integers, not {extents!r}.") from None
+        if not all(0 <= extent <= _LARGEST_EXTENT for extent in shape):
+            raise InputError(f"{label} of {pattern!r} has an impossible extent: {shape}.")
+        if pattern in declared:
+            given[pattern] = shape
+            continue
+        wildcard = re.compile(".*".join(map(re.escape, str(pattern).split("*"))))
+        matches = [name for name in declared if wildcard.fullmatch(name)]
+        if not matches:
+            names = ", ".join(map(repr, declared))
+            raise InputError(f"{label} names {pattern!r}, but the model's inputs are: {names}.")
+        given = dict.fromkeys(matches, shape) | given
+    for name, shape in given.items():
+        if (wanted := declared[name]) is not None and not fits(shape, wanted):
+            raise InputError(
+                f"{label} gives {name!r} the shape {format_shape(shape)}, "
+                f"but the model declares {format_shape(wanted)}."
+            )
+    return given
+
+
+def fits(shape: Shape, declared: tuple[Dimension, ...]) -> bool:
+    return len(shape) == len(declared) and all(
+        extent == wanted or not isinstance(wanted, int)
+        for extent, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def _complete(
+    given: dict[str, Shape], declared: Mapping[str, tuple[Dimension, ...] | None]
+) -> dict[str, Shape]:
+    named: dict[Dimension, int] = {}
+    for name, shape in given.items():
+        for axis, extent in zip(declared[name] or (), shape, strict=False):
+            if isinstance(axis, str):
+                named.setdefault(axis, extent)
+    shapes = dict(given)
+    for name, axes in declared.items():
+        if name in given:
+            continue
+        extents = [axis if isinstance(axis, int) else named.get(axis) for axis in axes or ()]
+        if axes is None or None in extents[1:]:
+            described = "no declared shape" if axes is None else f"the shape {format_shape(axes)}"
+            example = format_shape((1, *(e or 256 for e in extents[1:])) if axes else (1, 3, 256))
+            raise InputError(
+                f"Input {name!r} has {described}, so its size must be given: for example "
+                f"--opt-shapes {name}:{example}, with --min-shapes and --max-shapes for a range."
+            )
+        shapes[name] = tuple(1 if extent is None else extent for extent in extents)
+    return shapes

@@ -1,0 +1,36 @@
+"""Registering the plugins with a host."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+
+from trtgraft._library import library_path, register_with_tensorrt
+from trtgraft.errors import MissingError
+from trtgraft.hosts.host import Host, find_host
+
+_lock = threading.Lock()
+
+
+def load_plugins() -> None:
+    """Register trtgraft's plugins with the installed TensorRT. Safe to repeat."""
+    host = find_host()
+    with _lock:
+        _register(host)
+
+
+@functools.cache
+def _register(host: Host) -> None:
+    if host.kind == "rtx":
+        _provide_unversioned_name()
+    register_with_tensorrt(host.soname)
+
+
+def _provide_unversioned_name() -> None:
+    """On a plugin node RTX's parser opens a name that its wheel lacks, and ends the process."""
+    alias = library_path().parent / "rtx" / "libtensorrt_rtx.so"
+    try:
+        ctypes.CDLL(str(alias))
+    except OSError as error:
+        raise MissingError(f"TensorRT-RTX needs {alias}, which does not load: {error}") from error

@@ -1,0 +1,60 @@
+"""The CPU back end of a Session."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+
+import onnx_patch
+from trtgraft import cuda
+from trtgraft.building import BuildOptions, resolve_profile
+from trtgraft.building.graphs import fed_inputs
+from trtgraft.building.note import recorded_options
+from trtgraft.building.prepare import graft
+from trtgraft.errors import InputError
+from trtgraft.runtime.interpreter import Program
+from trtgraft.runtime.specs import host_array, spec_of
+
+
+class CpuRunner:
+    """Holds no state between runs, so one serves every fork."""
+
+    def __init__(self, model: onnx.ModelProto, options: BuildOptions) -> None:
+        if options.precision == "bf16":
+            raise InputError("ONNX Runtime has no bf16 arithmetic on the CPU. Use fp32 or fp16.")
+        profile = resolve_profile(model, options) if options.has_shapes else {}
+        self.inputs = tuple(spec_of(v, profile.get(v.name)) for v in fed_inputs(model.graph))
+        self.built_with: dict[str, Any] | None = recorded_options(options)
+        patched, _ = graft(model, options, "onnxruntime")
+        if options.precision != "fp32":
+            patched = onnx_patch.convert_precision(patched, options.precision)
+        if patched.functions:
+            patched = onnx.inliner.inline_local_functions(patched)
+        self.outputs = tuple(spec_of(value) for value in patched.graph.output)
+        self._program = Program(patched.graph, patched)
+
+    def run(self, values: Sequence[Any], stream: Any) -> dict[str, Any]:
+        if stream is not None:
+            raise InputError("A session on the CPU takes no stream.")
+        feeds = {}
+        for spec, value in zip(self.inputs, values, strict=True):
+            if cuda.is_device_array(value):
+                raise InputError(f"Input {spec.name!r} is on the GPU, and the session on the CPU.")
+            feeds[spec.name] = array = host_array(value, spec)
+            spec.check(array.dtype, array.shape)
+        results = self._program.run(feeds)
+        # A result may be a feed or a weight passed through, which the caller must not share.
+        return {
+            spec.name: np.array(result, order="C")
+            for spec, result in zip(self.outputs, results, strict=True)
+        }
+
+    def fork(self) -> CpuRunner:
+        return self
+
+    def close(self) -> None:
+        """Nothing needs releasing in order."""

@@ -1,0 +1,132 @@
+"""Opening a serialised engine, and describing its inputs and outputs."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from trtgraft import cuda
+from trtgraft.building.note import Note, read_note
+from trtgraft.errors import InputError, MissingError
+from trtgraft.hosts import Host, find_host, load_plugins
+from trtgraft.runtime.specs import TensorSpec
+
+_DTYPES: dict[str, Any] = {
+    "FLOAT": np.float32,
+    "HALF": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "FP8": ml_dtypes.float8_e4m3fn,
+    "INT8": np.int8,
+    "UINT8": np.uint8,
+    "INT32": np.int32,
+    "INT64": np.int64,
+    "BOOL": np.bool_,
+}
+# The header of a 64-bit shared library for x86-64 or AArch64. Kernels are ELF too, for no CPU.
+_HOST_LIBRARY = re.compile(rb"\x7fELF\x02\x01\x01.{9}\x03\x00[\x3e\xb7]\x00", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An engine's input or output. `stored` is its type in there, which may be narrower."""
+
+    spec: TensorSpec
+    stored: np.dtype[Any]
+    on_host: bool
+
+
+def holds_host_code(plan: bytes) -> bool:
+    return _HOST_LIBRARY.search(plan) is not None
+
+
+class Engine:
+    """A deserialised engine, shared by a session and its forks."""
+
+    def __init__(self, plan: bytes, label: str, allow_host_code: bool) -> None:
+        if not allow_host_code and holds_host_code(plan):
+            raise InputError(
+                f"{label} holds a library that runs when the engine is opened. If you trust it, "
+                "pass allow_host_code=True (--allow-host-code)."
+            )
+        self.host = runnable_host()
+        self.context = cuda.current_context()
+        load_plugins()
+        trt = self.host.module
+        started = time.monotonic()
+        with self.context:
+            runtime = trt.Runtime(self.host.log.logger)
+            runtime.engine_host_code_allowed = allow_host_code
+            if self.host.kind == "tensorrt":
+                trt.init_libnvinfer_plugins(self.host.log.logger, "")
+            self.native = runtime.deserialize_cuda_engine(plan)
+        if self.native is None:
+            raise InputError(
+                f"{self.host} on the {cuda.device_info().name} cannot open {label}. An engine "
+                "must be whole, and built by this TensorRT version for this kind of GPU: build it "
+                f"again from its ONNX model.\n{self.host.log.errors_since(started)}"
+            )
+        note = read_note(self.native.name)
+        self.built_with = note.options
+        names = [self.native.get_tensor_name(i) for i in range(self.native.num_io_tensors)]
+        fed = [n for n in names if self.native.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
+        self.inputs = tuple(self._port(name, note, is_input=True) for name in fed)
+        self.outputs = tuple(self._port(n, note, is_input=False) for n in names if n not in fed)
+        sized = "device_memory_size" if self.host.release < (10, 1) else "device_memory_size_v2"
+        self.scratch_size = int(
+            getattr(self.native, "device_memory_size_v2" if self.host.kind == "rtx" else sized)
+        )
+
+    def create_context(self, scratch: cuda.DeviceMemory) -> Any:
+        """An execution context that works in `scratch`, or None if the engine allows no more."""
+        if self.host.is_8_6:
+            context = self.native.create_execution_context_without_device_memory()
+        else:
+            strategy = self.host.module.ExecutionContextAllocationStrategy.USER_MANAGED
+            context = self.native.create_execution_context(strategy)
+        # Unless 8.6 was told to share profiles, only the first context of an engine gets one.
+        if context is None or context.active_optimization_profile < 0:
+            return None
+        if hasattr(context, "set_device_memory"):
+            context.set_device_memory(scratch.pointer, scratch.size)
+        else:
+            context.device_memory = scratch.pointer
+        return context
+
+    def _port(self, name: str, note: Note, *, is_input: bool) -> Port:
+        engine, trt = self.native, self.host.module
+        kind = engine.get_tensor_dtype(name).name
+        if kind not in _DTYPES:
+            raise InputError(f"The engine's {name!r} is {kind}, which a Session cannot hold.")
+        if hasattr(trt, "TensorFormat") and engine.get_tensor_format(name).name != "LINEAR":
+            layout = engine.get_tensor_format(name).name
+            raise InputError(f"The engine's {name!r} has the layout {layout}, not a linear one.")
+        extents = tuple(engine.get_tensor_shape(name))
+        declared = note.shapes.get(name, ())
+        names = declared if len(declared) == len(extents) else (None,) * len(extents)
+        shape = tuple(
+            extent if extent >= 0 else (axis if isinstance(axis, str) else None)
+            for extent, axis in zip(extents, names, strict=True)
+        )
+        bounds: list[Any] = [None] * 3
+        if shape == extents:
+            bounds = [extents] * 3
+        elif is_input:
+            bounds = [tuple(each) for each in engine.get_tensor_profile_shape(name, 0)]
+        stored = np.dtype(_DTYPES[kind])
+        spec = TensorSpec(name, note.dtypes.get(name, stored), shape, *bounds)
+        return Port(spec, stored, engine.get_tensor_location(name) == trt.TensorLocation.HOST)
+
+
+def runnable_host() -> Host:
+    host = find_host()
+    if reason := host.can_run():
+        raise MissingError(
+            f"{host} cannot run an engine here: {reason}. "
+            'An ONNX model runs without a GPU with device="cpu" (--device cpu).'
+        )
+    return host

@@ -1,0 +1,125 @@
+"""What a model takes and returns, and the checks that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from trtgraft.building.graphs import Dimension, declared_dtype, declared_shape
+from trtgraft.building.profile import Shape, fits, format_shape
+from trtgraft.errors import InputError
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. Each axis of `shape` is a number, a name, or None when unknown.
+
+    The three bounds are the engine's profile, and None where there is none. `has_rank` is false
+    for a tensor whose model declares no shape at all; its `shape` is then empty.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[Dimension, ...]
+    min_shape: Shape | None = None
+    opt_shape: Shape | None = None
+    max_shape: Shape | None = None
+    has_rank: bool = True
+
+    def check(self, dtype: np.dtype[Any], shape: Shape) -> None:
+        """Raise InputError unless an array of this type and shape can be fed here."""
+        if dtype != self.dtype:
+            raise InputError(f"Input {self.name!r} must be {self.dtype}, not {dtype}.")
+        if self.has_rank and not fits(shape, self.shape):
+            raise InputError(
+                f"Input {self.name!r} must have the shape {format_shape(self.shape)}, "
+                f"not {format_shape(shape)}."
+            )
+        low, high = self.min_shape, self.max_shape
+        if low is None or high is None:
+            return
+        if not all(a <= b <= c for a, b, c in zip(low, shape, high, strict=True)):
+            raise InputError(
+                f"Input {self.name!r} has the shape {format_shape(shape)}, outside the profile "
+                f"{format_shape(low)} to {format_shape(high)}. Build with a wider one."
+            )
+
+
+def spec_of(
+    value: onnx.ValueInfoProto, bounds: tuple[Shape, Shape, Shape] | None = None
+) -> TensorSpec:
+    dtype, shape = declared_dtype(value), declared_shape(value)
+    if dtype is None:
+        raise InputError(f"The model's {value.name!r} is not a tensor of a declared type.")
+    if shape is None and bounds is not None:
+        shape = (None,) * len(bounds[0])
+    if shape is None:
+        return TensorSpec(value.name, dtype, (), has_rank=False)
+    fixed = tuple(axis for axis in shape if isinstance(axis, int))
+    if bounds is None and fixed == shape:
+        bounds = fixed, fixed, fixed
+    return TensorSpec(value.name, dtype, shape, *(bounds or (None, None, None)))
+
+
+def in_order(feeds: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[Any]:
+    """The feeds in the order of `specs`, with none missing and none unknown."""
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"Feeds map input names to arrays; a {type(feeds).__name__} does not.")
+    values = [feeds[spec.name] for spec in specs if spec.name in feeds]
+    if len(values) == len(specs) == len(feeds):
+        return values
+    names = [spec.name for spec in specs]
+    problems = [f"{name!r} is not an input" for name in feeds if name not in names]
+    problems += [f"input {name!r} is missing" for name in names if name not in feeds]
+    raise InputError(f"The model takes {', '.join(map(repr, names))}: {'; '.join(problems)}.")
+
+
+def host_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
+    """Python numbers and lists have no type of their own, so they take the input's."""
+    try:
+        array = np.asarray(value)
+        if type(value) in (list, tuple, int, float, bool) and array.dtype != spec.dtype:
+            converted = array.astype(spec.dtype)
+            if spec.dtype.kind in "fV" or np.array_equal(converted, array):
+                return converted
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"Input {spec.name!r} is not an array: {error}") from error
+    return array
+
+
+def random_inputs(
+    specs: Iterable[TensorSpec], shapes: Mapping[str, Sequence[int]] | None = None, seed: int = 0
+) -> dict[str, NDArray[Any]]:
+    """Seeded feeds: unit normal floats, and zeros and ones for integers, which may be indices.
+
+    An input missing from `shapes` takes its usual shape, or its declared one with a batch of 1.
+    """
+    specs, shapes = list(specs), shapes or {}
+    if unknown := set(shapes) - {spec.name for spec in specs}:
+        names = ", ".join(repr(spec.name) for spec in specs)
+        raise InputError(f"{min(unknown)!r} is not an input. The model takes {names}.")
+    generator = np.random.default_rng(seed)
+    feeds = {}
+    for spec in specs:
+        shape = tuple(shapes[spec.name]) if spec.name in shapes else _usual_shape(spec)
+        values: NDArray[Any]
+        if spec.dtype.kind in "iub":
+            values = generator.integers(0, 2, shape, np.uint8)
+        else:
+            values = generator.standard_normal(shape, np.float32)
+        feeds[spec.name] = values.astype(spec.dtype, copy=False)
+    return feeds
+
+
+def _usual_shape(spec: TensorSpec) -> Shape:
+    if spec.opt_shape is not None:
+        return spec.opt_shape
+    if not spec.has_rank or not all(isinstance(axis, int) for axis in spec.shape[1:]):
+        described = f"the shape {format_shape(spec.shape)}" if spec.has_rank else "no shape"
+        raise InputError(f"Input {spec.name!r} has {described}: give its size with --opt-shapes.")
+    return tuple(axis if isinstance(axis, int) else 1 for axis in spec.shape)

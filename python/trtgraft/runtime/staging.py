@@ -1,0 +1,121 @@
+"""Reused buffers that carry NumPy arrays to and from the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgraft import cuda
+from trtgraft.building.profile import Shape
+from trtgraft.cuda.memory import download, upload
+from trtgraft.cuda.streams import synchronize
+
+ALIGNMENT = 256
+# Sending a piece while the next is being staged hides most of the transfer.
+_PIECE_BYTES = 1 << 20
+# Results this large are handed over in their pinned block rather than copied out of it.
+_LEND_FROM_BYTES = 256 << 10
+_MOST_LENT_BLOCKS = 4
+
+
+class Packing:
+    """Where arrays lie in one block, each aligned as TensorRT requires."""
+
+    def __init__(self, shapes: Sequence[Shape], dtypes: Sequence[np.dtype[Any]]) -> None:
+        self.places: list[tuple[Shape, np.dtype[Any], int]] = []
+        self.size = 0
+        for shape, dtype in zip(shapes, dtypes, strict=True):
+            self.places.append((shape, dtype, self.size))
+            # Even an empty tensor needs an address of its own.
+            self.size += ALIGNMENT * max(1, -(-math.prod(shape) * dtype.itemsize // ALIGNMENT))
+
+    def addresses(self, base: int) -> tuple[int, ...]:
+        return tuple([base + offset for _, _, offset in self.places])
+
+    def views(self, block: NDArray[np.uint8]) -> list[NDArray[Any]]:
+        return [np.ndarray(shape, dtype, block, offset) for shape, dtype, offset in self.places]
+
+
+def _grown(size: int, previous: int) -> int:
+    """Growing moves every address and so costs every graph: do it seldom."""
+    return max(size, 2 * previous, ALIGNMENT)
+
+
+class Uploads:
+    """A pinned block and its twin on the device. The stream must be idle between sends."""
+
+    def __init__(self) -> None:
+        self.host = cuda.PinnedMemory(0)
+        self.device = cuda.DeviceMemory(0)
+
+    def send(self, packing: Packing, arrays: Sequence[NDArray[Any]], stream: int) -> None:
+        if packing.size > self.host.size:
+            size = _grown(packing.size, self.host.size)
+            self.host, self.device = cuda.PinnedMemory(size), cuda.DeviceMemory(size)
+        host, device, sent = self.host.pointer, self.device.pointer, 0
+        for (shape, dtype, offset), array in zip(packing.places, arrays, strict=True):
+            target: NDArray[Any] = np.ndarray(shape, dtype, self.host.bytes, offset)
+            if target.nbytes < 2 * _PIECE_BYTES or not array.flags.c_contiguous:
+                target[...] = array
+                continue
+            flat, source, step = (
+                target.reshape(-1),
+                array.reshape(-1),
+                _PIECE_BYTES // dtype.itemsize,
+            )
+            for start in range(0, flat.size, step):
+                flat[start : start + step] = source[start : start + step]
+                staged = offset + min(start + step, flat.size) * dtype.itemsize
+                upload(device + sent, host + sent, staged - sent, stream)
+                sent = staged
+        upload(device + sent, host + sent, packing.size - sent, stream)
+
+
+class _Loan:
+    """The base of arrays that the caller holds. The block goes back when the last is dropped."""
+
+    def __init__(self, block: cuda.PinnedMemory, home: list[cuda.PinnedMemory]) -> None:
+        self._block = block
+        self._home = home
+        self.__array_interface__ = block.bytes.__array_interface__
+
+    def __del__(self) -> None:
+        self._home.append(self._block)
+
+
+class Downloads:
+    """A block on the device, and the pinned blocks that results arrive in."""
+
+    def __init__(self) -> None:
+        self.device = cuda.DeviceMemory(0)
+        self._host: cuda.PinnedMemory | None = None
+        self._returned: list[cuda.PinnedMemory] = []
+        self._blocks = 0
+
+    def reserve(self, packing: Packing) -> None:
+        if packing.size > self.device.size:
+            self.device = cuda.DeviceMemory(_grown(packing.size, self.device.size))
+            self._host, self._returned, self._blocks = None, [], 0
+
+    def receive(self, packing: Packing, stream: int) -> list[NDArray[Any]]:
+        """Wait for the stream, and return arrays that no later run touches."""
+        block = self._host = self._host or self._free_block()
+        download(block.pointer, self.device.pointer, packing.size, stream)
+        synchronize(stream)
+        if packing.size >= _LEND_FROM_BYTES and (
+            self._returned or self._blocks <= _MOST_LENT_BLOCKS
+        ):
+            self._host = None
+            return packing.views(np.asarray(_Loan(block, self._returned)))
+        return [view.copy() for view in packing.views(block.bytes)]
+
+    def _free_block(self) -> cuda.PinnedMemory:
+        if self._returned:
+            return self._returned.pop()
+        block = cuda.PinnedMemory(self.device.size)
+        self._blocks += 1
+        return block
