@@ -1,0 +1,19 @@
+"""Rewrites ONNX models to use trtgraft's plugins, and back to standard ONNX."""
+
+from onnx_patch.errors import ModelError
+from onnx_patch.files import atomic_write, load, save
+from onnx_patch.ir import PLUGIN_DOMAIN
+from onnx_patch.patching import PatchResult, patch
+from onnx_patch.report import Entry, Report
+
+__all__ = [
+    "PLUGIN_DOMAIN",
+    "Entry",
+    "ModelError",
+    "PatchResult",
+    "Report",
+    "atomic_write",
+    "load",
+    "patch",
+    "save",
+]

@@ -1,0 +1,192 @@
+"""Symbolic extents: integer polynomials over the dimensions that only a run decides.
+
+Two dims compare equal only when they are equal for every input. Unequal dims may still
+coincide at run time.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+_Monomial: TypeAlias = tuple[str, ...]
+_MAX_TERMS = 12
+_MAX_DEGREE = 8
+_MAX_COEFFICIENT = 1 << 64
+# The first character of an atom says where it came from.
+_NAMED, _UNSIGNED, _SIGNED = "$", "#", "~"
+
+
+@dataclass(frozen=True, repr=False)
+class Symbol:
+    """A polynomial that is not a plain integer."""
+
+    terms: tuple[tuple[_Monomial, int], ...]
+
+    @property
+    def name(self) -> str | None:
+        """The model's own name for this dimension, if it has one."""
+        (atoms, coefficient), *others = self.terms
+        plain = not others and coefficient == 1 and len(atoms) == 1
+        return atoms[0][1:] if plain and atoms[0][0] == _NAMED else None
+
+    def __repr__(self) -> str:
+        return self.name or "?"
+
+    def __add__(self, other: Dim) -> Dim:
+        total = dict(self.terms)
+        for atoms, coefficient in _terms(other):
+            total[atoms] = total.get(atoms, 0) + coefficient
+        return _polynomial(total)
+
+    def __mul__(self, other: Dim) -> Dim:
+        total: dict[_Monomial, int] = {}
+        for left, a in self.terms:
+            for right, b in _terms(other):
+                atoms = tuple(sorted(left + right))
+                total[atoms] = total.get(atoms, 0) + a * b
+        return _polynomial(total)
+
+    def __radd__(self, other: int) -> Dim:
+        return self + other
+
+    def __rmul__(self, other: int) -> Dim:
+        return self * other
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        if isinstance(other, int) and other > 0:
+            rest = _polynomial({atoms: value % other for atoms, value in self.terms})
+            return rest if isinstance(rest, int) else opaque("mod", rest, other)
+        return opaque("mod", self, other, signed=not is_nonnegative(other))
+
+    def __rmod__(self, other: int) -> Dim:
+        return opaque("mod", other, self, signed=not is_nonnegative(self))
+
+
+Dim: TypeAlias = int | Symbol
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def named(name: str) -> Symbol:
+    """The dimension that the model calls `name`."""
+    return Symbol((((_NAMED + name,), 1),))
+
+
+def opaque(*description: Dim | str | float, signed: bool = False) -> Symbol:
+    """A value about which nothing is known, except that equal descriptions give equal values."""
+    parts = [part.terms if isinstance(part, Symbol) else part for part in description]
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=10).hexdigest()
+    return Symbol(((((_SIGNED if signed else _UNSIGNED) + digest,), 1),))
+
+
+def is_static(dims: Iterable[Dim] | None) -> bool:
+    return dims is not None and all(isinstance(dim, int) for dim in dims)
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether the two are unequal for every input."""
+    difference = a - b
+    return isinstance(difference, int) and difference != 0
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    return not has_unknown_sign(dim) and all(value >= 0 for _, value in _terms(dim))
+
+
+def has_unknown_sign(dim: Dim) -> bool:
+    """Whether the dim is built from anything but extents."""
+    return any(atom[0] == _SIGNED for atoms, _ in _terms(dim) for atom in atoms)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if is_nonnegative(a - b):
+        return b
+    if is_nonnegative(b - a):
+        return a
+    return opaque("min", a, b, signed=not (is_nonnegative(a) and is_nonnegative(b)))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if is_nonnegative(a - b):
+        return a
+    if is_nonnegative(b - a):
+        return b
+    return opaque("max", a, b, signed=not (is_nonnegative(a) or is_nonnegative(b)))
+
+
+def truncating_divide(a: Dim, b: Dim) -> Dim:
+    """ONNX's integer Div, which rounds toward zero."""
+    if isinstance(a, int) and isinstance(b, int):
+        return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+    if is_nonnegative(a) and is_nonnegative(b):
+        return a // b
+    quotient = _exact_quotient(a, b)
+    return opaque("div", a, b, signed=True) if quotient is None else quotient
+
+
+def _terms(dim: Dim) -> tuple[tuple[_Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Symbol) else (((), int(dim)),)
+
+
+def _polynomial(coefficients: Mapping[_Monomial, int]) -> Dim:
+    terms = tuple(sorted(term for term in coefficients.items() if term[1]))
+    if not any(atoms for atoms, _ in terms):
+        return terms[0][1] if terms else 0
+    symbol = Symbol(terms)
+    if len(terms) > _MAX_TERMS or any(
+        len(atoms) > _MAX_DEGREE or abs(value) > _MAX_COEFFICIENT for atoms, value in terms
+    ):
+        return opaque(symbol, signed=not is_nonnegative(symbol))
+    return symbol
+
+
+def _exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    if a == b:
+        return 1
+    (factors, divisor), *others = _terms(b)
+    if others or divisor == 0:
+        return None
+    quotient = {}
+    for atoms, coefficient in _terms(a):
+        if coefficient % divisor or Counter(factors) - Counter(atoms):
+            return None
+        rest = Counter(atoms) - Counter(factors)
+        quotient[tuple(sorted(rest.elements()))] = coefficient // divisor
+    return _polynomial(quotient)
+
+
+def _floor_divide(a: Dim, b: Dim) -> Dim:
+    if (quotient := _exact_quotient(a, b)) is not None:
+        return quotient
+    if isinstance(b, int) and b > 0:
+        whole = _polynomial({atoms: value // b for atoms, value in _terms(a)})
+        rest = _polynomial({atoms: value % b for atoms, value in _terms(a)})
+        if isinstance(rest, int):
+            return whole
+        return whole + opaque("floor", rest, b, signed=has_unknown_sign(rest))
+    return opaque("floor", a, b, signed=not (is_nonnegative(a) and is_nonnegative(b)))

@@ -1,0 +1,86 @@
+"""What TensorRT refuses, or computes wrongly, without a plugin.
+
+One patched file serves every host, so a fault of any supported version counts.
+"""
+
+from __future__ import annotations
+
+from onnx_patch.dims import Dim
+from onnx_patch.graph import Graph
+from onnx_patch.ir import Node
+from onnx_patch.operators import is_foreign, resize
+from onnx_patch.plugin import Plugin
+
+_KNOWN_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+_INNERMOST_AXES = {"nearest": 8, "linear": 3, "cubic": 2}
+
+
+def tensorrt_fault(graph: Graph, node: Node, plugin: Plugin) -> str | None:
+    """Why TensorRT cannot be given `node`, whose normal form is `plugin`. None if it can."""
+    if is_foreign(node) and plugin.op != "GraftDeformConv":
+        return f"TensorRT has no {node.op} operator"
+    if plugin.op == "GraftDeformConv":
+        return "TensorRT has no deformable convolution layer"
+    if node.is_op("Resize", "Upsample"):
+        return resize_fault(plugin) or _resize_spelling_fault(graph, node, plugin)
+    if node.is_op("Pad"):
+        listed = None if node.input(3) is None else "TensorRT 8.6 refuses Pad with axes"
+        return pad_fault(plugin) or listed
+    if node.is_op("GridSample"):
+        if len(plugin.inputs[0].shape or ()) == 5:
+            return "TensorRT cannot sample 5-D data"
+        if node.attrs.get("mode") in ("linear", "cubic"):
+            return f"TensorRT runs mode '{node.attrs['mode']}' as nearest, with no warning"
+    return None
+
+
+def has_fractional_extent(plugin: Plugin) -> bool:
+    """Whether a resize's scales may differ from the ratio of its output and input extents."""
+    if "scales" in plugin.optional:
+        return True
+    shape, attributes = plugin.inputs[0].shape, plugin.attributes
+    for axis, scale in zip(attributes["axes"], attributes.get("scales", ()), strict=False):
+        fraction = resize.simplest_fraction(scale)
+        extent: Dim = 1 if shape is None else shape[axis]
+        if extent * fraction.numerator % fraction.denominator != 0:
+            return True
+    return False
+
+
+def resize_fault(plugin: Plugin) -> str | None:
+    """Why no spelling of this resize suits TensorRT's own layer."""
+    settings = resize.DEFAULTS | dict(plugin.attributes)
+    mode, coordinates = settings["mode"], settings["coordinate_transformation_mode"]
+    if settings["antialias"]:
+        return "TensorRT ignores or refuses antialias"
+    if settings["keep_aspect_ratio_policy"] != "stretch":
+        return "TensorRT ignores or refuses keep_aspect_ratio_policy"
+    if coordinates not in _KNOWN_COORDINATES:
+        return f"TensorRT lacks the coordinate mode {coordinates}"
+    shape, limit = plugin.inputs[0].shape, _INNERMOST_AXES[mode]
+    if shape is not None and min(settings["axes"]) < len(shape) - limit:
+        return f"TensorRT resizes only the last {limit} axes in {mode} mode"
+    if coordinates != "align_corners" and has_fractional_extent(plugin):
+        return "TensorRT takes coordinates from the rounded output size, not from the scales"
+    return None
+
+
+def _resize_spelling_fault(graph: Graph, node: Node, plugin: Plugin) -> str | None:
+    if "axes" in node.attrs:
+        return "TensorRT 8.6 ignores the axes of a Resize"
+    if not resize.is_legacy(graph, node):
+        return None
+    if plugin.attributes["coordinate_transformation_mode"] != "asymmetric":
+        return "TensorRT would use asymmetric coordinates"
+    if plugin.attributes.get("nearest_mode") == "ceil":
+        return "TensorRT rounds down where opset 10 rounds up"
+    return None
+
+
+def pad_fault(plugin: Plugin) -> str | None:
+    """Why no spelling of this padding suits TensorRT's own layer."""
+    if plugin.attributes.get("mode") == "wrap":
+        return "TensorRT 8.6 refuses wrap padding"
+    if "size" not in plugin.optional and min(plugin.attributes.get("pads", [0])) < 0:
+        return "TensorRT 8.6 refuses negative pads"
+    return None

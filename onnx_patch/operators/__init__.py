@@ -1,0 +1,164 @@
+"""Every single-node spelling of an operator, its normal form, and its output shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.graph import Graph
+from onnx_patch.ir import DATA_TYPES, INT32, Node, element_type
+from onnx_patch.limits import MAX_PLUGIN_RANK
+from onnx_patch.operators import correlation, deform_conv, grid_sample, pad, resize
+from onnx_patch.operators.checks import Output
+from onnx_patch.plugin import Plugin, add_plugin, read_plugin
+from onnx_patch.rule import Match, Rule
+
+_Reader = Callable[[Graph, Node], Plugin | None]
+
+_SPELLINGS: dict[str, dict[str, _Reader]] = {
+    "resize": {
+        "Resize": resize.from_resize,
+        "Upsample": resize.from_resize,
+        "TRTBicubicInterpolate": resize.from_bicubic_interpolate,
+    },
+    "pad": {"Pad": pad.from_pad},
+    "grid_sample": {
+        "GridSample": grid_sample.from_grid_sample,
+        "grid_sampler": grid_sample.from_grid_sampler,
+    },
+    "resampler": {
+        "Addons>Resampler": grid_sample.from_resampler,
+        "Addons>ResamplerGrad": grid_sample.from_resampler_grad,
+    },
+    "correlation": {
+        "Addons>CorrelationCost": correlation.from_correlation_cost,
+        "Addons>CorrelationCostGrad": correlation.from_correlation_cost,
+    },
+    "deform_conv": {
+        "DeformConv": deform_conv.from_deform_conv,
+        "MMCVDeformConv2d": deform_conv.from_mmcv,
+        "MMCVModulatedDeformConv2d": deform_conv.from_modulated,
+        "ModulatedDeformConv2d": deform_conv.from_modulated,
+    },
+}
+_READERS = {op: reader for readers in _SPELLINGS.values() for op, reader in readers.items()}
+_STANDARD = ("Resize", "Upsample", "Pad", "GridSample", "DeformConv")
+
+# For each plugin: how many inputs it requires, and what it returns.
+_SIGNATURES: dict[str, tuple[range, Callable[[Plugin], list[Output]]]] = {
+    "GraftResize": (range(1, 2), resize.resize_outputs),
+    "GraftResizeArgMax": (range(1, 2), resize.argmax_outputs),
+    "GraftResizeConcat": (range(1, 9), resize.concat_outputs),
+    "GraftResizeGrad": (range(2, 3), resize.gradient_outputs),
+    "GraftPad": (range(1, 2), pad.pad_outputs),
+    "GraftPadGrad": (range(2, 3), resize.gradient_outputs),
+    "GraftGridSample": (range(2, 3), grid_sample.grid_sample_outputs),
+    "GraftGridSampleGrad": (range(3, 4), grid_sample.gradient_outputs),
+    "GraftResampler": (range(2, 3), grid_sample.resampler_outputs),
+    "GraftResamplerGrad": (range(3, 4), grid_sample.gradient_outputs),
+    "GraftCorrelation": (range(2, 3), correlation.correlation_outputs),
+    "GraftCorrelationGrad": (range(3, 4), correlation.gradient_outputs),
+    "GraftDeformConv": (range(3, 4), deform_conv.deform_conv_outputs),
+    "GraftDeformConvGrad": (range(4, 5), deform_conv.gradient_outputs),
+}
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether the node is one of our operators in another project's spelling."""
+    if node.op in _STANDARD:
+        return bool(node.op == "GridSample" and node.domain == "com.microsoft")
+    return node.op in _READERS
+
+
+def normalise(graph: Graph, node: Node) -> Plugin | None:
+    """The normal form of a plugin node or of any known spelling, whatever its types."""
+    if node.is_plugin:
+        return read_plugin(node)
+    try:
+        return _READERS[node.op](graph, node) if node.op in _READERS else None
+    except ModelError as error:
+        raise node.error(str(error)) from None
+
+
+def as_plugin(graph: Graph, node: Node) -> Plugin | None:
+    """The normal form, if a plugin can compute it inside TensorRT. Raises `Refusal` if not."""
+    plugin = normalise(graph, node)
+    if plugin is None or node.is_plugin:
+        return plugin
+    dtype = plugin.inputs[0].dtype
+    if dtype is None and plugin.attributes.get("mode") == "nearest" and node.is_op(*_STANDARD[:2]):
+        raise Refusal("the type of its input is unknown")
+    if dtype is not None and dtype not in DATA_TYPES and (plugin.op, dtype) != ("GraftPad", INT32):
+        raise Refusal(f"its input is {dtype}, which the plugin does not take in TensorRT")
+    if max(len(tensor.shape or ()) for tensor in plugin.inputs) > MAX_PLUGIN_RANK:
+        raise Refusal(f"it has more than TensorRT's {MAX_PLUGIN_RANK} dimensions")
+    if len(plugin.attributes.get("axes", ())) >= MAX_PLUGIN_RANK and "size" in plugin.optional:
+        raise Refusal("it has more run-time extents than fit a carrier")
+    return plugin
+
+
+def plugin_outputs(plugin: Plugin) -> list[Output]:
+    """The type and shape of each result. Raises `ModelError` if the plugin contradicts itself."""
+    if plugin.op not in _SIGNATURES:
+        raise ModelError("this release has no such plugin: upgrade trtgraft")
+    counts, outputs = _SIGNATURES[plugin.op]
+    if len(plugin.inputs) not in counts:
+        raise ModelError(f"it cannot take {len(plugin.inputs)} inputs")
+    return outputs(plugin)
+
+
+def infer_operator(graph: Graph, node: Node) -> bool:
+    """Describe the outputs of one of our operators. False for any other node."""
+    try:
+        plugin = normalise(graph, node)
+    except Refusal:
+        return False
+    if plugin is None:
+        return False
+    try:
+        outputs = plugin_outputs(plugin)
+    except ModelError as error:
+        raise node.error(str(error)) from None
+    if len(outputs) != len(node.outputs):
+        raise node.error(f"it has {len(node.outputs)} outputs, but must have {len(outputs)}")
+    for tensor, (dtype, shape) in zip(node.outputs, outputs, strict=True):
+        tensor.dtype, tensor.shape = dtype, shape
+    if node.op == "Addons>ResamplerGrad":
+        node.outputs[1].dtype = node.inputs[1].dtype
+    return True
+
+
+def _check(graph: Graph, node: Node) -> Match | None:
+    plugin = as_plugin(graph, node)
+    if plugin is None:
+        return None
+    return Match(plugin, [node], node.outputs, note=legacy_note(graph, node))
+
+
+def legacy_note(graph: Graph, node: Node) -> str:
+    if not resize.is_legacy(graph, node) or node.attrs.get("mode", "nearest") == "nearest":
+        return ""
+    if graph.legacy_half_pixel:
+        return f"opset {graph.opset} means asymmetric coordinates, overridden to half-pixel"
+    return (
+        f"opset {graph.opset} means asymmetric coordinates, and they are followed; "
+        "if PyTorch wrote this model it meant half-pixel, which legacy_half_pixel selects"
+    )
+
+
+def _rewrite(graph: Graph, match: Match) -> None:
+    """Like `graft`, but for results that are unnamed or, beside float32 positions, widened."""
+    results, casts = [], []
+    for tensor, (dtype, shape) in zip(match.outputs, plugin_outputs(match.plugin), strict=True):
+        result = tensor
+        if not tensor.name or (dtype is not None and dtype != (tensor.dtype or dtype)):
+            result = graph.add_variable("result")
+            result.dtype, result.shape = dtype, shape
+            casts += [(result, tensor)] if tensor.name else []
+        results.append(result)
+    add_plugin(graph, match.plugin, results)
+    for result, tensor in casts:
+        graph.add_node("Cast", [result], [tensor], {"to": element_type(tensor.dtype)})
+
+
+RULES = tuple(Rule(name, frozenset(ops), _check, _rewrite) for name, ops in _SPELLINGS.items())

@@ -1,0 +1,359 @@
+"""Resize, Upsample and mmdeploy's bicubic interpolation, and the plugins built on them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from onnx_patch.dims import Dim, Shape, is_static, opaque
+from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.graph import Graph
+from onnx_patch.ir import FLOAT32, INT32, INT64, Node, Tensor, element_type
+from onnx_patch.operators import checks
+from onnx_patch.operators.checks import Attributes, Output
+from onnx_patch.plugin import Deferred, Plugin, carrier
+
+_CHOICES = {
+    "mode": ("nearest", "linear", "cubic"),
+    "coordinate_transformation_mode": (
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+        "tf_half_pixel_for_nn",
+        "tf_crop_and_resize",
+    ),
+    "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+}
+DEFAULTS: dict[str, Any] = {name: options[0] for name, options in _CHOICES.items()} | {
+    "cubic_coeff_a": -0.75,
+    "exclude_outside": 0,
+    "antialias": 0,
+    "extrapolation_value": 0.0,
+}
+_LEGACY_MODES = {"bilinear": "linear", "trilinear": "linear"}
+_LARGEST_CHECKED_EXTENT = 1 << 16
+
+
+def is_legacy(graph: Graph, node: Node) -> bool:
+    """Whether the node dates from before ONNX had coordinate modes."""
+    return node.is_op("Upsample") or (node.is_op("Resize") and graph.opset < 11)
+
+
+def from_resize(graph: Graph, node: Node) -> Plugin | None:
+    if node.domain:
+        return None
+    if is_legacy(graph, node):
+        return _from_legacy(graph, node)
+    (x,) = checks.required_inputs(node, ["X"], optional=3)
+    roi, scales, sizes = (_nonempty(node.input(index)) for index in (1, 2, 3))
+    target = scales if sizes is None else sizes
+    if target is None:
+        raise ModelError("it has neither scales nor sizes")
+    if sizes is not None and graph.is_constant(scales):
+        raise ModelError("it has both scales and sizes")
+    attributes = _settings(node.attrs)
+    axes = _axes(x, target, node.attrs.get("axes"))
+    if attributes["coordinate_transformation_mode"] != "tf_crop_and_resize":
+        roi = None
+    plugin = _with_roi(graph, Plugin("GraftResize", (x,), {"axes": axes, **attributes}), roi)
+    if sizes is not None:
+        return _by_sizes(graph, plugin, sizes)
+    return _by_scale_tensor(
+        graph, plugin.updated(attributes={"keep_aspect_ratio_policy": None}), target
+    )
+
+
+def from_bicubic_interpolate(graph: Graph, node: Node) -> Plugin:
+    (x,) = checks.required_inputs(node, ["input"])
+    checks.shape_of(x, 4, "the input")
+    factors = np.atleast_1d(node.attrs.get("scale_factor", []))
+    if factors.shape not in ((1,), (2,)) or factors.dtype.kind not in "fi":
+        raise ModelError("scale_factor must hold a factor for the height and one for the width")
+    scales = _valid_scales(np.broadcast_to(factors, 2).tolist())
+    coordinates = (
+        "align_corners" if checks.integer(node.attrs, "align_corners", 0) else "half_pixel"
+    )
+    attributes = {"axes": [2, 3], "mode": "cubic", "coordinate_transformation_mode": coordinates}
+    plugin = Plugin("GraftResize", (x,), attributes)
+    if all(scale.is_integer() for scale in scales):
+        return plugin.updated(attributes={"scales": scales})
+    # mmdeploy takes its coordinates from the extents, not from the factors.
+    return _with_scaled_extents(graph, plugin, scales)
+
+
+def _from_legacy(graph: Graph, node: Node) -> Plugin:
+    in_attribute = "scales" in node.attrs
+    x, *rest = checks.required_inputs(node, ["X"] if in_attribute else ["X", "scales"])
+    scales = graph.add_constant(node.attrs["scales"], FLOAT32) if in_attribute else rest[0]
+    spelled = str(node.attrs.get("mode", "nearest"))
+    mode = checks.choice(
+        {"mode": _LEGACY_MODES.get(spelled, spelled)}, "mode", ("nearest", "linear")
+    )
+    half_pixel = mode == "linear" and graph.legacy_half_pixel
+    attributes = {
+        "axes": _axes(x, scales, None),
+        "mode": mode,
+        "coordinate_transformation_mode": "half_pixel" if half_pixel else "asymmetric",
+    }
+    if mode == "nearest":
+        attributes["nearest_mode"] = _legacy_rounding(graph, node, scales)
+    return _by_scale_tensor(graph, Plugin("GraftResize", (x,), attributes), scales)
+
+
+def _legacy_rounding(graph: Graph, node: Node, scales: Tensor) -> str:
+    """ONNX's tests for opset 10, and ONNX Runtime, round up on an axis that shrinks."""
+    if node.op == "Upsample":
+        return "floor"
+    values = graph.constant(scales)
+    if values is None or ((values < 1).any() and (values > 1).any()):
+        raise Refusal("opset 10 rounds by the direction of each axis, and these may differ")
+    return "ceil" if (values < 1).any() else "floor"
+
+
+def _nonempty(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None or tensor.shape == (0,) else tensor
+
+
+def _settings(attributes: Attributes) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        name: checks.choice(attributes, name, options) for name, options in _CHOICES.items()
+    }
+    for name in ("cubic_coeff_a", "extrapolation_value"):
+        settings[name] = checks.number(attributes, name, DEFAULTS[name])
+    for name in ("exclude_outside", "antialias"):
+        settings[name] = int(bool(checks.integer(attributes, name, 0)))
+    always = ("mode", "coordinate_transformation_mode")
+    return {k: v for k, v in settings.items() if k in always or v != DEFAULTS[k]}
+
+
+def _axes(x: Tensor, target: Tensor, listed: Sequence[int] | None) -> list[int]:
+    (count,) = checks.shape_of(target, 1, "scales or sizes")
+    rank = len(x.shape) if x.shape is not None else count if listed is None else None
+    if not isinstance(rank, int):
+        raise Refusal("the rank of its input is unknown")
+    axes = list(range(rank)) if listed is None else checks.distinct_axes(listed, rank)
+    checks.expect_shape(target, (len(axes),), "scales or sizes")
+    return axes
+
+
+def _extents(plugin: Plugin) -> Shape:
+    """The input's extent on each resized axis."""
+    x, axes = plugin.inputs[0], plugin.attributes["axes"]
+    shape = x.shape or checks.shape_of(x, max(axes) + 1, "the input")
+    return tuple(shape[axis] for axis in axes)
+
+
+def _with_roi(graph: Graph, plugin: Plugin, roi: Tensor | None) -> Plugin:
+    if roi is None:
+        return plugin
+    checks.expect_shape(roi, (2 * len(plugin.attributes["axes"]),), "roi")
+    if (values := graph.constant(roi)) is not None:
+        return plugin.updated(attributes={"roi": values.astype(FLOAT32).tolist()})
+    if roi.dtype != FLOAT32:
+        cast = functools.partial(graph.add, "Cast", [roi], to=element_type(FLOAT32))
+        return plugin.updated(optional={"roi": Deferred(FLOAT32, roi.shape, cast)})
+    return plugin.updated(optional={"roi": roi})
+
+
+def _narrow(plugin: Plugin, unchanged: Sequence[bool]) -> tuple[Plugin, list[int]]:
+    """Drop the axes that the resize leaves alone, and give the positions of the others."""
+    axes, roi = plugin.attributes["axes"], plugin.attributes.get("roi")
+    count = len(axes)
+    if "roi" in plugin.optional or "keep_aspect_ratio_policy" in plugin.attributes:
+        return plugin, list(range(count))
+    cropped = [bool(roi) and (roi[i], roi[count + i]) != (0, 1) for i in range(count)]
+    kept = [i for i in range(count) if cropped[i] or not unchanged[i]]
+    kept = sorted(kept or [count - 1], key=axes.__getitem__)
+    narrowed = {
+        "axes": [axes[i] for i in kept],
+        "roi": roi and [roi[i] for i in kept] + [roi[count + i] for i in kept],
+    }
+    return plugin.updated(attributes=narrowed), kept
+
+
+def _by_sizes(graph: Graph, plugin: Plugin, sizes: Tensor) -> Plugin:
+    extents = _extents(plugin)
+    values = graph.integers(sizes) or tuple(opaque(sizes.name, i) for i in range(len(extents)))
+    if any(isinstance(value, int) and value < 0 for value in values):
+        raise ModelError(f"sizes {list(values)} holds a negative extent")
+    plugin, kept = _narrow(plugin, [a == b for a, b in zip(values, extents, strict=True)])
+    wanted = tuple(values[i] for i in kept)
+    if is_static(wanted):
+        checks.fit_int32(wanted, "sizes")
+        return plugin.updated(attributes={"sizes": list(wanted)})
+
+    def pick() -> Tensor:
+        return graph.add("Gather", [sizes, graph.add_constant(kept, INT64)])
+
+    size = carrier(graph, wanted, pick, from_data=not graph.is_shape_derived(sizes))
+    return plugin.updated(optional={"size": size})
+
+
+def _by_scale_tensor(graph: Graph, plugin: Plugin, scales: Tensor) -> Plugin:
+    values = graph.constant(scales)
+    if values is None:
+        extents = tuple(opaque("scaled", e, scales.name, i) for i, e in enumerate(_extents(plugin)))
+        compute = functools.partial(_scale_shape, graph, plugin, scales)
+        size = carrier(graph, extents, compute, from_data=not graph.is_shape_derived(scales))
+        return plugin.updated(optional={"size": size, "scales": scales})
+    factors = _valid_scales(values.tolist())
+    plugin, kept = _narrow(plugin, [factor == 1 for factor in factors])
+    factors = [factors[i] for i in kept]
+    plugin = plugin.updated(attributes={"scales": factors})
+    if all(map(_fraction_is_exact, _extents(plugin), factors)):
+        return plugin
+    return _with_scaled_extents(graph, plugin, factors)
+
+
+def _valid_scales(scales: Sequence[float]) -> list[float]:
+    if not all(0 < scale <= checks.INT32_MAX for scale in scales):
+        raise ModelError(f"scales {list(scales)} must all be positive and below 2^31")
+    return [float(np.float32(scale)) for scale in scales]
+
+
+def _with_scaled_extents(graph: Graph, plugin: Plugin, scales: Sequence[float]) -> Plugin:
+    extents = tuple(map(scaled_extent, _extents(plugin), scales))
+    if is_static(extents):
+        checks.fit_int32(extents, "sizes")
+        return plugin.updated(attributes={"sizes": list(extents)})
+    size = carrier(
+        graph, extents, lambda: _scale_shape(graph, plugin, graph.add_constant(scales, FLOAT32))
+    )
+    return plugin.updated(optional={"size": size})
+
+
+def _scale_shape(graph: Graph, plugin: Plugin, scales: Tensor) -> Tensor:
+    axes = graph.add_constant(plugin.attributes["axes"], INT64)
+    extents = graph.add("Gather", [graph.add("Shape", [plugin.inputs[0]]), axes])
+    exact = graph.add("Mul", [graph.add("Cast", [extents], to=element_type(FLOAT32)), scales])
+    return graph.add("Cast", [graph.add("Floor", [exact])], to=element_type(INT64))
+
+
+@functools.lru_cache(maxsize=1024)
+def simplest_fraction(scale: float) -> Fraction:
+    """The fraction with the smallest denominator that rounds to this float32."""
+    value = np.float32(scale)
+    if float(value).is_integer():
+        return Fraction(int(value))
+    exact = Fraction(float(value))
+    low, high = (
+        (exact + Fraction(float(np.nextafter(value, np.float32(toward))))) / 2
+        for toward in (0, np.inf)
+    )
+    return _simplest_between(low, high)
+
+
+def _simplest_between(low: Fraction, high: Fraction) -> Fraction:
+    whole = math.floor(low)
+    if math.ceil(low) <= high:
+        return Fraction(math.ceil(low))
+    return whole + 1 / _simplest_between(1 / (high - whole), 1 / (low - whole))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fraction_is_exact(extent: Dim, scale: float) -> bool:
+    """Whether the plugin's integer arithmetic gives the extent that a float32 product does."""
+    fraction = simplest_fraction(scale)
+    if isinstance(extent, int):
+        return scaled_extent(extent, scale) == math.floor(extent * fraction)
+    return _fraction_is_always_exact(scale)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fraction_is_always_exact(scale: float) -> bool:
+    fraction = simplest_fraction(scale)
+    if fraction.denominator == 1 or fraction.denominator > checks.INT32_MAX:
+        return fraction.denominator == 1
+    extents = np.arange(_LARGEST_CHECKED_EXTENT)
+    rounded = (extents.astype(FLOAT32) * np.float32(scale)).astype(INT64)
+    return np.array_equal(rounded, extents * fraction.numerator // fraction.denominator)
+
+
+def scaled_extent(extent: Dim, scale: float) -> Dim:
+    """floor(extent * scale) in float32, as ONNX Runtime and TensorRT compute it."""
+    if isinstance(extent, int):
+        return int(np.float32(extent) * np.float32(scale))
+    if _fraction_is_always_exact(scale):
+        fraction = simplest_fraction(scale)
+        return extent * fraction.numerator // fraction.denominator
+    return opaque("scaled", extent, scale)
+
+
+def _requested_extents(plugin: Plugin, count: int) -> Shape | None:
+    if "size" in plugin.optional:
+        return checks.shape_of(plugin.optional["size"], count + 1, "the size carrier")[1:]
+    if "sizes" in plugin.attributes:
+        return tuple(checks.integers(plugin.attributes, "sizes", [0] * count, 0))
+    return None
+
+
+def _keep_aspect(extents: Shape, wanted: Shape, policy: str) -> Shape:
+    pairs = [
+        (a, b)
+        for a, b in zip(extents, wanted, strict=True)
+        if isinstance(a, int) and a and isinstance(b, int)
+    ]
+    if len(pairs) < len(extents):
+        return tuple(opaque(policy, *extents, *wanted, i) for i in range(len(extents)))
+    scale = (min if policy == "not_larger" else max)(Fraction(b, a) for a, b in pairs)
+    return tuple(math.floor(a * scale + Fraction(1, 2)) for a, _ in pairs)
+
+
+def resized_shape(plugin: Plugin) -> Shape | None:
+    x, addend = plugin.inputs[0], plugin.optional.get("addend")
+    policy = _settings(plugin.attributes).get("keep_aspect_ratio_policy")
+    if not isinstance(plugin.attributes.get("axes"), list | tuple):
+        raise ModelError("the attribute axes is missing")
+    if x.shape is None:
+        return None if addend is None else addend.shape
+    axes = checks.distinct_axes(plugin.attributes["axes"], len(x.shape))
+    extents, wanted = _extents(plugin), _requested_extents(plugin, len(axes))
+    if wanted is not None:
+        wanted = _keep_aspect(extents, wanted, policy) if policy else wanted
+    elif addend is not None:
+        wanted = tuple(checks.shape_of(addend, len(x.shape), "the addend")[a] for a in axes)
+    elif len(plugin.attributes.get("scales", ())) == len(axes):
+        scales = map(simplest_fraction, _valid_scales(plugin.attributes["scales"]))
+        wanted = tuple(
+            e * s.numerator // s.denominator for e, s in zip(extents, scales, strict=True)
+        )
+    else:
+        raise ModelError("it has neither a size nor a scale for each axis")
+    changes = dict(zip(axes, wanted, strict=True))
+    return tuple(changes.get(axis, dim) for axis, dim in enumerate(x.shape))
+
+
+def resize_outputs(plugin: Plugin) -> list[Output]:
+    shape, addend = resized_shape(plugin), plugin.optional.get("addend")
+    if addend is None or shape is None:
+        return [(plugin.inputs[0].dtype, shape)]
+    checks.expect_shape(addend, shape, "the addend")
+    return [(checks.common_type([plugin.inputs[0], addend]), addend.shape or shape)]
+
+
+def argmax_outputs(plugin: Plugin) -> list[Output]:
+    checks.shape_of(plugin.inputs[0], 4, "the input")
+    shape = resized_shape(plugin)
+    kept = (1,) if plugin.attributes.get("keepdims", 1) else ()
+    return [(INT32, shape and (shape[0], *kept, *shape[2:]))]
+
+
+def concat_outputs(plugin: Plugin) -> list[Output]:
+    _settings(plugin.attributes)
+    shapes = [checks.shape_of(x, 4, "each input") for x in plugin.inputs]
+    extents = _requested_extents(plugin, 2) or shapes[0][2:]
+    channels = sum(shape[1] for shape in shapes)
+    return [(checks.common_type(plugin.inputs), (shapes[0][0], channels, *extents))]
+
+
+def gradient_outputs(plugin: Plugin) -> list[Output]:
+    """For GraftResizeGrad and GraftPadGrad, whose result is shaped like their second input."""
+    return [(plugin.inputs[0].dtype, plugin.inputs[1].shape)]

@@ -1,0 +1,76 @@
+"""When each policy takes a plugin. This is the only place that decides.
+
+`required` takes what TensorRT cannot be given (see `faults`). `all` takes everything. `auto`
+also asks the tables below, whose functions return why the plugin wins, or raise `Refusal`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnx_patch.dims import product
+from onnx_patch.errors import Refusal
+from onnx_patch.faults import has_fractional_extent, tensorrt_fault
+from onnx_patch.graph import Graph
+from onnx_patch.operators import normalise
+from onnx_patch.plugin import Deferred
+from onnx_patch.rule import Match
+
+POLICIES = ("auto", "all", "required")
+
+# Below this many output elements a kernel is all launch time, and there is nothing to win.
+_TINY_ELEMENTS = 32_768
+
+
+def decide(policy: str, graph: Graph, rule: str, match: Match) -> str:
+    """Why the policy takes the match. Raises `Refusal` if it does not."""
+    for node in match.nodes:
+        plugin = None if node.is_plugin else normalise(graph, node)
+        if plugin and (fault := tensorrt_fault(graph, node, plugin)):
+            return fault
+    if policy == "all":
+        return "a plugin applies"
+    if policy == "required":
+        raise Refusal("TensorRT computes it rightly")
+    if any(isinstance(v, Deferred) and v.from_data for v in match.plugin.optional.values()):
+        raise Refusal("its output size comes from a tensor's values, not from shapes")
+    if _corners_are_disputed(match):
+        raise Refusal("runtimes disagree with ONNX on align_corners with fractional scales")
+    if rule in _BY_RULE:
+        return _BY_RULE[rule](match)
+    return f"one kernel replaces {len(match.nodes)} nodes"
+
+
+def _corners_are_disputed(match: Match) -> bool:
+    attributes = match.plugin.attributes
+    aligned = attributes.get("coordinate_transformation_mode") == "align_corners"
+    return aligned and "axes" in attributes and has_fractional_extent(match.plugin)
+
+
+def _resize(match: Match) -> str:
+    shape = match.outputs[0].shape
+    if match.plugin.attributes["mode"] == "nearest":
+        raise Refusal("TensorRT's nearest resize is a plain copy that it can fuse")
+    if shape is None or len(shape) != 4:
+        raise Refusal("the plugin is faster only on 4-D data")
+    elements = product(shape)
+    if isinstance(elements, int) and elements < _TINY_ELEMENTS:
+        raise Refusal("it is too small for a plugin to win")
+    return "the plugin interpolates faster"
+
+
+def _pad(match: Match) -> str:
+    if match.plugin.attributes["mode"] == "constant":
+        raise Refusal("TensorRT fuses constant padding into its neighbours")
+    return "the plugin pads faster"
+
+
+def _grid_sample(match: Match) -> str:
+    return "the plugin samples faster"
+
+
+_BY_RULE: dict[str, Callable[[Match], str]] = {
+    "resize": _resize,
+    "pad": _pad,
+    "grid_sample": _grid_sample,
+}
