@@ -1,5 +1,6 @@
 """The operators, on NumPy arrays (CPU) and on CuPy, PyCUDA or PyTorch arrays (GPU)."""
 
 from trtgraft.ops._correlation import correlation
+from trtgraft.ops._deform_conv import deform_conv2d
 
-__all__ = ["correlation"]
+__all__ = ["correlation", "deform_conv2d"]

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cmath>
+
+#include "core/activation.h"
+#include "core/operator.h"
+
+namespace trtgraft::deform {
+
+// Both arrays and pairs are in the order y, x.
+struct Settings {
+  int stride[2], pad[2], dilation[2];
+  int groups, offset_groups;
+  bool tf32;
+  Activation activation;
+};
+
+// One call. Weights are in the logical order OIHW, whatever their layout.
+struct Geometry : Settings {
+  Tensor x, weight, offset, mask, bias;
+  // The output, or in the backward pass its gradient.
+  Tensor y;
+
+  GRAFT_HD int64_t taps() const { return weight.shape[2] * weight.shape[3]; }
+  GRAFT_HD int64_t group_channels() const { return weight.shape[1]; }
+  GRAFT_HD int64_t group_outputs() const { return weight.shape[0] / groups; }
+  GRAFT_HD int64_t offset_group_channels() const { return x.shape[1] / offset_groups; }
+  GRAFT_HD int64_t pixels() const { return offset.shape[0] * offset.shape[2] * offset.shape[3]; }
+};
+
+struct Gradients {
+  Tensor x, weight, offset, bias, mask;
+};
+
+// A sampling position along one axis: the pixels `low` and `low + 1`, and the share of the second.
+template <typename A, typename Index>
+struct Position {
+  Index low;
+  A fraction;
+  bool inside[2];
+
+  // The offset is split before it meets `base`, so the fraction is exact in images of any size.
+  // An offset that is NaN reads nothing and makes the sample NaN.
+  GRAFT_HD Position(Index base, A offset, Index extent) {
+    constexpr A kFar = static_cast<A>(Index{1} << (8 * sizeof(Index) - 2));
+    const A bounded = offset < -kFar ? -kFar : offset > kFar ? kFar : offset;
+    const A whole = std::floor(bounded);
+    fraction = bounded - whole;
+    low = base + static_cast<Index>(whole == whole ? whole : -kFar);
+    inside[0] = low >= 0 && low < extent;
+    inside[1] = low >= -1 && low < extent - 1;
+  }
+
+  GRAFT_HD A share(int side) const { return side ? fraction : 1 - fraction; }
+};
+
+Status forward_generic(const Call& call, const Geometry& geometry);
+Status backward_generic(const Call& call, const Geometry& geometry, const Gradients& gradients);
+size_t backward_generic_workspace(const Geometry& geometry);
+
+}  // namespace trtgraft::deform
