@@ -1,5 +1,11 @@
 """Fusions of a plugin with its neighbours."""
 
+from onnx_patch.fusions import epilogues, resize_add, resize_argmax, resize_concat
 from onnx_patch.rule import Rule
 
-RULES: tuple[Rule, ...] = ()
+RULES: tuple[Rule, ...] = (
+    *epilogues.RULES,
+    resize_add.RULE,
+    resize_argmax.RULE,
+    resize_concat.RULE,
+)
