@@ -2,5 +2,7 @@
 
 from trtgraft.ops._correlation import correlation
 from trtgraft.ops._deform_conv import deform_conv2d
+from trtgraft.ops._pad import pad
+from trtgraft.ops._resize import resize
 
-__all__ = ["correlation", "deform_conv2d"]
+__all__ = ["correlation", "deform_conv2d", "pad", "resize"]

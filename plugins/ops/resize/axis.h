@@ -1,0 +1,308 @@
+#pragma once
+
+// Where an output index lies on one input axis, and the weights of the pixels around it. Every
+// path uses these functions, and spells its sums with fma, so that they all give the same bits.
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/tensor.h"
+
+namespace trtgraft::resize {
+
+enum class Mode { kNearest, kLinear, kCubic };
+enum class Transform {
+  kHalfPixel,
+  kHalfPixelSymmetric,
+  kPytorchHalfPixel,
+  kAlignCorners,
+  kAsymmetric,
+  kCropAndResize,
+  kHalfPixelForNearest,
+};
+enum class Rounding { kPreferFloor, kPreferCeil, kFloor, kCeil };
+enum class TieArithmetic { kOnnxRuntime, kPytorch };
+
+struct Filter {
+  Mode mode = Mode::kNearest;
+  Transform transform = Transform::kHalfPixel;
+  Rounding rounding = Rounding::kPreferFloor;
+  TieArithmetic ties = TieArithmetic::kOnnxRuntime;
+  bool exclude_outside = false;
+  bool antialias = false;
+  double cubic_a = -0.75;
+  double extrapolation = 0;
+};
+
+template <typename I>
+GRAFT_HD I clamp_index(I index, I last) {
+  return index < 0 ? 0 : index > last ? last : index;
+}
+
+template <typename I, typename A>
+struct Position {
+  I base;
+  A fraction;
+};
+
+// Positions on an axis of ordinary length, with no double arithmetic, which most GPUs are slow at.
+struct Ruler {
+  static constexpr int kFractionBits = 40;
+  static constexpr int64_t kMaxExtent = 1 << 21;
+
+  int64_t step = int64_t{1} << kFractionBits, origin = 0;
+  int last = 0;
+  // Rounding errors decide a tie between two pixels, so nearest repeats the float32 steps of the
+  // implementation that it must match.
+  float before = 0, times = 1, over = 1, offset = 0, after = 0, threshold = 1;
+
+  GRAFT_HD int nearest(int index) const {
+    const float at = offset + (static_cast<float>(index) + before) * times / over - after;
+    const float base = floorf(at);
+    return clamp_index(static_cast<int>(base) + (at - base > threshold), last);
+  }
+
+  GRAFT_HD Position<int, float> locate(int index) const {
+    const int64_t at = index * step + origin;
+    const int fraction = static_cast<int>(at >> (kFractionBits - 24) & 0xFFFFFF);
+    return {static_cast<int>(at >> kFractionBits), static_cast<float>(fraction) * 0x1p-24f};
+  }
+};
+
+// Beyond the outermost centres a linear filter sees one pixel.
+template <typename I, typename A>
+GRAFT_HD Position<I, A> clamp_position(Position<I, A> position, I last) {
+  const bool outside = position.base < 0 || position.base >= last;
+  return {clamp_index(position.base, last), outside ? A(0) : position.fraction};
+}
+
+// For a distance from 0 to 1, and from 1 to 2.
+template <typename A>
+GRAFT_HD A cubic_near(A distance, A a) {
+  return std::fma(std::fma(a + 2, distance, -(a + 3)) * distance, distance, A(1));
+}
+template <typename A>
+GRAFT_HD A cubic_far(A distance, A a) {
+  return std::fma(a * (distance - 1), (distance - 2) * (distance - 2), A(0));
+}
+
+// Of the pixels base - 1 to base + 2.
+template <typename I, typename A>
+GRAFT_HD void cubic_weights(Position<I, A> at, I last, A a, bool exclude_outside, A (&weight)[4]) {
+  weight[0] = cubic_far(1 + at.fraction, a);
+  weight[1] = cubic_near(at.fraction, a);
+  weight[2] = cubic_near(1 - at.fraction, a);
+  weight[3] = cubic_far(2 - at.fraction, a);
+  if (!exclude_outside || (at.base >= 1 && at.base + 2 <= last)) return;
+  A total = 0;
+  for (int tap = 0; tap < 4; ++tap) {
+    if (at.base + tap < 1 || at.base + tap - 1 > last) weight[tap] = 0;
+    total += weight[tap];
+  }
+  for (int tap = 0; tap < 4; ++tap) weight[tap] /= total == 0 ? 1 : total;
+}
+
+struct Axis {
+  int64_t in = 1, out = 1;
+  double scale = 1, roi_start = 0, roi_end = 1;
+
+  // Set by prepare(). A position is index * step + origin.
+  double step = 1, origin = 0;
+  // Below 1 when antialiasing widens the filter.
+  double narrowing = 1;
+  bool identity = true;
+  bool has_ruler = true;
+  Ruler ruler;
+
+  GRAFT_HD void prepare(const Filter& filter) {
+    const bool crops = filter.transform == Transform::kCropAndResize;
+    identity = in == out && (crops ? roi_start == 0 && roi_end == 1 : scale == 1);
+    step = narrowing = 1;
+    origin = 0;
+    ruler = Ruler();
+    if (!identity) place(filter);
+    if (!identity && filter.antialias && scale < 1) {
+      // A scale that gives any output is above this, and a false one must not loop for ever.
+      narrowing = fmax(scale, 0.25 / static_cast<double>(in));
+    }
+    const double end = step * static_cast<double>(out - 1) + origin;
+    has_ruler = (identity || !crops) && in < Ruler::kMaxExtent && out < Ruler::kMaxExtent &&
+                step >= 0 && step < Ruler::kMaxExtent && origin > -1 && end < in;
+    if (!has_ruler) return;
+    ruler.last = static_cast<int>(in - 1);
+    ruler.step = llrint(ldexp(step, Ruler::kFractionBits));
+    // With half a unit of the 24 bits that locate() keeps, so that a centre comes out exact.
+    ruler.origin = llrint(ldexp(origin + 0x1p-25, Ruler::kFractionBits));
+  }
+
+  GRAFT_HD double position(int64_t index) const {
+    const double at = std::fma(static_cast<double>(index), step, origin);
+    const double centre = rint(at);
+    return fabs(at - centre) <= 1e-14 * static_cast<double>(in) ? centre : at;
+  }
+
+ private:
+  GRAFT_HD void place(const Filter& filter) {
+    const double span = static_cast<double>(in - 1), gaps = static_cast<double>(out - 1);
+    const bool multiplies = filter.ties == TieArithmetic::kPytorch;
+    step = 1 / scale;
+    ruler.times = multiplies ? static_cast<float>(step) : 1;
+    ruler.over = multiplies ? 1 : static_cast<float>(scale);
+    const float margin = multiplies ? 0x1p-25f : 1e-6f;
+    ruler.threshold = filter.rounding == Rounding::kPreferFloor  ? 0.5f + margin
+                      : filter.rounding == Rounding::kPreferCeil ? 0.5f - margin
+                      : filter.rounding == Rounding::kFloor      ? 1
+                                                                 : 0;
+    switch (filter.transform) {
+      case Transform::kAsymmetric:
+        return;
+      case Transform::kAlignCorners:
+        step = out > 1 ? span / gaps : 0;
+        ruler.times = static_cast<float>(span);
+        ruler.over = static_cast<float>(out > 1 ? gaps : 1);
+        return;
+      case Transform::kCropAndResize:
+        step = out > 1 ? (roi_end - roi_start) * span / gaps : 0;
+        origin = (out > 1 ? roi_start : (roi_start + roi_end) / 2) * span;
+        return;
+      case Transform::kHalfPixelForNearest:
+        origin = step / 2;
+        ruler.before = 0.5f;
+        return;
+      case Transform::kPytorchHalfPixel:
+        if (out == 1) return;
+        break;
+      case Transform::kHalfPixelSymmetric:
+        origin = (static_cast<double>(in) - static_cast<double>(out) / scale) / 2;
+        ruler.offset = static_cast<float>(origin);
+        break;
+      case Transform::kHalfPixel:
+        break;
+    }
+    origin += step / 2 - 0.5;
+    ruler.before = ruler.after = 0.5f;
+  }
+};
+
+// The pixels that one output index reads on one axis, for every mode. Taps beyond the axis read
+// its outermost pixel.
+template <typename A>
+class Window {
+ public:
+  Window() = default;
+
+  GRAFT_HD Window(const Axis& axis, const Filter& filter, int64_t index) : last_(axis.in - 1) {
+    const bool by_ruler = axis.has_ruler && (sizeof(A) == 4 || filter.mode == Mode::kNearest);
+    Position<int64_t, A> at;
+    if (by_ruler) {
+      const auto located = axis.ruler.locate(static_cast<int>(index));
+      at = {located.base, located.fraction};
+    } else {
+      const double exact = axis.position(index);
+      extrapolated_ = filter.transform == Transform::kCropAndResize &&
+                      !(exact >= 0 && exact <= static_cast<double>(last_));
+      const double bounded = fmin(fmax(exact, -1.0), static_cast<double>(axis.in));
+      at = {static_cast<int64_t>(floor(bounded)), static_cast<A>(bounded - floor(bounded))};
+    }
+
+    if (filter.mode == Mode::kNearest) {
+      first_ = by_ruler ? axis.ruler.nearest(static_cast<int>(index))
+                        : at.base + (at.fraction > axis.ruler.threshold);
+    } else if (axis.narrowing < 1) {
+      widen(axis, filter, at);
+    } else {
+      if (filter.mode == Mode::kLinear) at = clamp_position(at, last_);
+      first_ = at.base;
+      if (at.fraction != 0) interpolate(filter, at);
+    }
+  }
+
+  GRAFT_HD bool extrapolated() const { return extrapolated_; }
+  GRAFT_HD int64_t taps() const { return taps_; }
+  GRAFT_HD int64_t pixel(int64_t tap) const { return clamp_index(first_ + tap, last_); }
+
+  GRAFT_HD A weight(int64_t tap) const {
+    if (narrowing_ == 1) {
+      return tap == 0 ? weight_[0] : tap == 1 ? weight_[1] : tap == 2 ? weight_[2] : weight_[3];
+    }
+    const A distance = std::abs((static_cast<A>(tap - centre_) - fraction_) * narrowing_);
+    if (!cubic_) return distance < 1 ? (1 - distance) * gain_ : 0;
+    if (distance >= 2) return 0;
+    return (distance <= 1 ? cubic_near(distance, a_) : cubic_far(distance, a_)) * gain_;
+  }
+
+  // The sum over the taps that read this pixel.
+  GRAFT_HD A weight_of_pixel(int64_t index) const {
+    const int64_t own = index - first_;
+    const int64_t end = index == last_ || own >= taps_ ? taps_ : own + 1;
+    A total = 0;
+    for (int64_t tap = index == 0 || own < 0 ? 0 : own; tap < end; ++tap) {
+      if (pixel(tap) == index) total += weight(tap);
+    }
+    return total;
+  }
+
+ private:
+  GRAFT_HD void interpolate(const Filter& filter, Position<int64_t, A> at) {
+    if (filter.mode == Mode::kLinear) {
+      taps_ = 2;
+      weight_[0] = 1 - at.fraction;
+      weight_[1] = at.fraction;
+    } else {
+      first_ -= 1;
+      taps_ = 4;
+      cubic_weights(at, last_, static_cast<A>(filter.cubic_a), filter.exclude_outside, weight_);
+    }
+  }
+
+  GRAFT_HD void widen(const Axis& axis, const Filter& filter, Position<int64_t, A> at) {
+    cubic_ = filter.mode == Mode::kCubic;
+    a_ = static_cast<A>(filter.cubic_a);
+    // Kept below 1, which is the mark of a window that was not widened.
+    narrowing_ =
+        std::fmin(static_cast<A>(axis.narrowing), sizeof(A) == 4 ? A(1 - 0x1p-24) : A(1 - 0x1p-53));
+    fraction_ = at.fraction;
+    const auto reach = static_cast<int64_t>(std::ceil((cubic_ ? 2 : 1) / narrowing_));
+    int64_t end = at.base + reach;
+    first_ = at.base + 1 - reach;
+    if (filter.exclude_outside) {
+      first_ = clamp_index(first_, last_);
+      end = clamp_index(end, last_);
+    }
+    taps_ = end - first_ + 1;
+    centre_ = at.base - first_;
+    A total = 0;
+    for (int64_t tap = 0; tap < taps_; ++tap) total += weight(tap);
+    gain_ = total == 0 ? 1 : 1 / total;
+  }
+
+  int64_t first_ = 0, taps_ = 1, last_ = 0, centre_ = 0;
+  A weight_[4] = {1, 0, 0, 0};
+  A narrowing_ = 1, fraction_ = 0, gain_ = 1, a_ = 0;
+  bool cubic_ = false, extrapolated_ = false;
+};
+
+// The output indices [begin, end) whose windows may hold an input pixel.
+struct Readers {
+  int64_t begin, end;
+};
+
+GRAFT_HD double reach_of(const Axis& axis, const Filter& filter) {
+  if (axis.identity) return 0;
+  // The margin covers the float32 positions of nearest.
+  const double margin = 1e-5 + 4e-7 * static_cast<double>(axis.in);
+  return (filter.mode == Mode::kCubic ? 2 : 1) / axis.narrowing + margin;
+}
+
+GRAFT_HD Readers readers_of(const Axis& axis, const Filter& filter, int64_t pixel) {
+  if (!(fabs(axis.step) > 0)) return {0, axis.out};
+  const double reach = reach_of(axis, filter), centre = static_cast<double>(pixel) - axis.origin;
+  // The outermost pixels also serve every position beyond them.
+  const double low = (pixel == 0 ? -INFINITY : centre - reach) / axis.step;
+  const double high = (pixel == axis.in - 1 ? INFINITY : centre + reach) / axis.step;
+  const double out = static_cast<double>(axis.out);
+  return {static_cast<int64_t>(fmin(fmax(ceil(fmin(low, high)), 0.0), out)),
+          static_cast<int64_t>(fmin(fmax(floor(fmax(low, high)) + 1, 0.0), out))};
+}
+
+}  // namespace trtgraft::resize
