@@ -1,0 +1,158 @@
+"""Merges requests along their first axis, and finds out whether a model allows it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtgraft.errors import CudaError, InputError
+from trtgraft.runtime import Session
+from trtgraft.serving.metadata import dims
+from trtgraft.serving.samples import sample_request
+from trtgraft.serving.settings import Batching
+from trtgraft.serving.tensors import Array, Tensors
+
+_ROWS_WITHOUT_A_PROFILE = 8
+_SAMPLES = 3
+
+# Another batch size may take other kernels, which round differently and so break ties differently.
+_TOLERANCE_OF_LARGEST_VALUE = 2e-3
+_SHARE_OF_INTEGERS_THAT_MAY_DIFFER = 1e-3
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    sizes: range
+    """The rows that a batch may have. Empty when requests are never merged."""
+    summary: str
+
+    @property
+    def max_rows(self) -> int:
+        return self.sizes[-1] if self.sizes else 0
+
+
+class NotRowwiseError(Exception):
+    """The model's outputs cannot be shown to be one independent row for each row of input."""
+
+
+def run_merged(session: Session, requests: Sequence[Tensors]) -> list[Tensors]:
+    """Runs the requests as one batch. Each gets views of its own rows."""
+    ends = np.cumsum([len(next(iter(feeds.values()))) for feeds in requests]).tolist()
+    merged = {name: np.concatenate([feeds[name] for feeds in requests]) for name in requests[0]}
+    results = session.run(merged)
+    for name, array in results.items():
+        if array.shape[:1] != (ends[-1],):
+            raise NotRowwiseError(f"output {name!r} does not have a row for each row of input")
+    return [
+        {name: array[start:end] for name, array in results.items()}
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+
+
+def plan_batching(session: Session, mode: Batching, max_batch: int | None) -> BatchPlan:
+    if mode == "off":
+        return BatchPlan(range(0), "no batching")
+    try:
+        least, most = _row_range(session, max_batch)
+        if mode == "auto":
+            _check_independence(session, least, most)
+    except NotRowwiseError as reason:
+        return BatchPlan(range(0), f"no batching: {reason}")
+    return BatchPlan(range(least, most + 1), f"batches of up to {most}")
+
+
+def _row_range(session: Session, max_batch: int | None) -> tuple[int, int]:
+    if not session.inputs:
+        raise NotRowwiseError("the model has no input")
+    for spec in session.inputs:
+        if not spec.has_rank:
+            raise NotRowwiseError(f"{spec.name!r} has no declared shape")
+    for spec in (*session.inputs, *session.outputs):
+        if dims(spec)[:1] != [-1]:
+            raise NotRowwiseError(f"{spec.name!r} has no dynamic first axis")
+    limits = [spec.max_shape[0] for spec in session.inputs if spec.max_shape]
+    least = max([1, *(spec.min_shape[0] for spec in session.inputs if spec.min_shape)])
+    most = min([*limits, max_batch] if max_batch else limits, default=_ROWS_WITHOUT_A_PROFILE)
+    if most < 2 * least:
+        raise NotRowwiseError(
+            f"two requests do not fit in batches of {least} to {most} "
+            "(--min-shapes, --max-shapes, --max-batch)"
+        )
+    return least, most
+
+
+def _check_independence(session: Session, least: int, most: int) -> None:
+    try:
+        samples = [sample_request(session.inputs, least, seed) for seed in range(_SAMPLES)]
+        alone = [session.run(feeds) for feeds in samples]
+        for count in sorted({2, most // least}):
+            merged = run_merged(session, [samples[index % _SAMPLES] for index in range(count)])
+            for index, results in enumerate(merged):
+                for name, array in results.items():
+                    if not _close(array, alone[index % _SAMPLES][name]):
+                        raise NotRowwiseError(
+                            f"output {name!r} differs between a batch and its rows"
+                        )
+        _check_neighbours(session, samples[0], samples[1])
+    except (InputError, CudaError) as error:
+        if isinstance(error, CudaError) and error.fatal:
+            raise
+        raise NotRowwiseError(f"a trial batch failed: {error}") from None
+
+
+def _check_neighbours(session: Session, witness: Tensors, other: Tensors) -> None:
+    """A row must not change by one bit, whatever is beside it.
+
+    The batch size stays the same, and so do the kernels. This finds what a tolerance hides:
+    rows of noise have nearly the same mean and maximum, so sharing those changes little.
+    """
+    expected = run_merged(session, [witness, witness])
+    unmoved = set(expected[0])
+    for neighbour in _neighbours(other):
+        for place in (0, 1):
+            try:
+                pair = run_merged(session, [neighbour, witness] if place else [witness, neighbour])
+            except InputError:
+                # A batch that fails while serving is run again request by request.
+                continue
+            for name, array in expected[place].items():
+                if not _identical(pair[place][name], array):
+                    raise NotRowwiseError(f"a row of output {name!r} changes with the other rows")
+                if not _identical(pair[1 - place][name], expected[1 - place][name]):
+                    unmoved.discard(name)
+    if unmoved:
+        raise NotRowwiseError(
+            f"output {min(unmoved)!r} is the same for every trial input, which proves nothing "
+            "(--batching on skips the trial)"
+        )
+
+
+def _neighbours(feeds: Tensors) -> Iterator[Tensors]:
+    def extreme(array: Array, value: float) -> Array:
+        if array.dtype == np.uint8:
+            return np.full_like(array, 255)
+        # Other integers are likely to be indices, so they stay small.
+        if array.dtype.kind in "biu":
+            return (array + 1).astype(array.dtype)
+        return (np.abs(array.astype(np.float32)) * value).astype(array.dtype)
+
+    yield feeds
+    yield {name: np.zeros_like(array) for name, array in feeds.items()}
+    for value in (300.0, -300.0, np.nan):
+        yield {name: extreme(array, value) for name, array in feeds.items()}
+
+
+def _identical(first: Array, second: Array) -> bool:
+    if first.dtype.kind in "biu":
+        return np.array_equal(first, second)
+    return np.array_equal(first.astype(np.float64), second.astype(np.float64), equal_nan=True)
+
+
+def _close(merged: Array, alone: Array) -> bool:
+    if merged.shape != alone.shape:
+        return False
+    if alone.dtype.kind in "biu":
+        return bool(np.sum(merged != alone) <= _SHARE_OF_INTEGERS_THAT_MAY_DIFFER * alone.size)
+    wide = alone.astype(np.float64)
+    tolerance = _TOLERANCE_OF_LARGEST_VALUE * np.abs(wide[np.isfinite(wide)]).max(initial=0)
+    return np.allclose(merged.astype(np.float64), wide, rtol=0, atol=tolerance, equal_nan=True)

@@ -1,0 +1,153 @@
+"""Merging requests never changes an answer."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from tritonclient.utils import InferenceServerException
+
+from tests.serving.support import (
+    Running,
+    image,
+    inputs,
+    parse,
+    running,
+    upsampled,
+    upsampler,
+    wait_until,
+)
+from trtgraft import Session
+from trtgraft.serving.batching import BatchPlan, plan_batching
+from trtgraft.serving.settings import Batching
+from trtgraft.serving.tensors import Tensors
+
+
+def queue_together(server: Running, requests: list[Tensors]) -> list[Future[Any]]:
+    """The first request occupies the only context while the others line up behind it."""
+    futures = []
+    with ThreadPoolExecutor(len(requests)) as threads, server.runs.held():
+        for feeds in requests:
+            futures.append(threads.submit(server.infer, feeds))
+            server.await_pending(len(futures))
+            wait_until(lambda: server.runs.shapes)
+    return futures
+
+
+def test_concurrent_clients_of_mixed_shapes_get_their_own_answers() -> None:
+    def converse(seed: int) -> None:
+        random = np.random.default_rng(seed)
+        with server.client() as client:
+            for turn in range(25):
+                x = image(100 * seed + turn, *random.integers(1, [4, 3, 3]))
+                result = client.infer("up", inputs({"x": x}, turn % 3 > 0), request_id=f"{seed}")
+                assert result.get_response()["id"] == f"{seed}"
+                assert_array_equal(result.as_numpy("y"), upsampled(x))
+                assert_array_equal(result.as_numpy("negated"), -x)
+
+    with running(contexts=3) as server, ThreadPoolExecutor(12) as threads:
+        list(threads.map(converse, range(12)))
+        assert server.metric("trtgraft_requests_total", model="up", status="200") == 300
+        assert server.metric("trtgraft_batch_requests_sum") == 300
+
+
+def test_only_like_shapes_merge_and_only_up_to_the_limit() -> None:
+    rows_and_heights = [(1, 3), (1, 3), (1, 5), (2, 3), (2, 3), (2, 5), (1, 3), (6, 3)]
+    images = [image(seed, *shape) for seed, shape in enumerate(rows_and_heights)]
+    with running(contexts=1, max_batch=4) as server:
+        futures = queue_together(server, [{"x": x} for x in images])
+    for x, future in zip(images, futures, strict=True):
+        assert_array_equal(future.result().as_numpy("y"), upsampled(x))
+    runs = [(shape[0], shape[2]) for shape in server.runs.shapes]
+    assert runs == [(1, 3), (4, 3), (3, 5), (2, 3), (6, 3)]
+
+
+def test_a_request_that_fails_in_a_batch_fails_alone() -> None:
+    lookup = parse("""(int64[n, 4] i) => (float[n, 4] y) <float[3] table = {10, 20, 30}> {
+        y = Gather(table, i) }""")
+    indices = [0, 1, 99, 2]
+    with running({"up": lookup}, contexts=1, batching="on") as server:
+        futures = queue_together(server, [{"i": np.full((1, 4), index)} for index in indices])
+    assert (3, 4) in server.runs.shapes
+    with pytest.raises(InferenceServerException, match=r"\[400\].*99"):
+        futures.pop(2).result()
+    assert [future.result().as_numpy("y")[0, 0] for future in futures] == [10, 20, 30]
+
+
+def test_inputs_that_broadcast_are_not_merged() -> None:
+    add = parse("(float[n, 2] a, float[m, 2] b) => (float[k, 2] y) { y = Add(a, b) }")
+    one, two = np.float32([[1, 2]]), np.float32([[10, 20], [30, 40]])
+    requests = [{"a": one, "b": one}, {"a": one, "b": two}, {"a": two * 2, "b": one}]
+    with running({"up": add}, contexts=1, batching="on") as server:
+        futures = queue_together(server, requests)
+    for feeds, future in zip(requests, futures, strict=True):
+        assert_array_equal(future.result().as_numpy("y"), feeds["a"] + feeds["b"])
+
+
+def rows_model(body: str) -> onnx.ModelProto:
+    return parse(f"""(float[n, 64] x) => (float[m, 64] y)
+        <float small = {{1e-4}}, float large = {{255}}, float zero = {{0}}, int64 axis = {{0}}>
+        {{ {body} }}""")
+
+
+def test_a_model_that_mixes_rows_is_served_request_by_request() -> None:
+    rows = np.random.default_rng(0).random((4, 2, 64), np.float32)
+    with running({"up": rows_model("y = Softmax<axis = 0>(x)")}, contexts=1) as server:
+        futures = queue_together(server, [{"x": x} for x in rows])
+    for x, future in zip(rows, futures, strict=True):
+        assert_allclose(future.result().as_numpy("y"), np.exp(x) / np.exp(x).sum(0), rtol=1e-5)
+
+
+def plan(model: onnx.ModelProto, mode: Batching = "auto", limit: int | None = None) -> BatchPlan:
+    with Session(model, "cpu") as session:
+        return plan_batching(session, mode, limit)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("y = CumSum(x, axis)", "differs between a batch and its rows"),
+        ("n = Shape<end = 1>(x) f = Cast<to = 1>(n) y = Div(x, f)", "differs between"),
+        ("y = Concat<axis = 0>(x, x)", "a row for each row"),
+        ("y = RandomUniformLike(x)", "differs between"),
+        # Far below any tolerance.
+        ("m = ReduceMean<axes = [0]>(x) s = Mul(m, small) y = Add(x, s)", "the other rows"),
+        # Only large values show it.
+        ("m = ReduceMax(x) s = Max(m, large) y = Div(x, s)", "the other rows"),
+        # Only one client's NaN shows it.
+        ("m = ReduceSum(x) s = Mul(m, zero) y = Add(x, s)", "the other rows"),
+        ("s = Shape(x) y = Expand(large, s)", "proves nothing"),
+    ],
+)
+def test_a_dynamic_first_axis_is_not_enough(body: str, reason: str) -> None:
+    found = plan(rows_model(body))
+    assert found.max_rows == 0
+    assert reason in found.summary
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Softmax<axis = 1>(x)",
+        "m = ReduceMean<axes = [1]>(x) y = Sub(x, m)",
+        "y = Log(x)",
+    ],
+)
+def test_independent_rows_are_batched(body: str) -> None:
+    assert plan(rows_model(body)).max_rows == 8
+
+
+def test_labels_are_batched() -> None:
+    labels = parse("(float[n, 5, 9] x) => (int64[n, 1, 9] y) { y = ArgMax<axis = 1>(x) }")
+    assert plan(labels).max_rows == 8
+
+
+def test_the_switch_and_the_limit() -> None:
+    assert plan(upsampler(), "off").max_rows == 0
+    assert plan(upsampler(), limit=1).max_rows == 0
+    assert plan(upsampler(), limit=32).max_rows == 32
+    assert plan(rows_model("y = RandomUniformLike(x)"), "on").max_rows == 8
+    fixed = parse("(float[1, 3] x) => (float[1, 3] y) { y = Neg(x) }")
+    assert "'x' has no dynamic first axis" in plan(fixed, "on").summary
