@@ -21,12 +21,14 @@ from trtgraft.building.note import write_note
 from trtgraft.building.options import BuildOptions, default_timing_cache
 from trtgraft.building.precision import set_weak_precision
 from trtgraft.building.prepare import prepare
-from trtgraft.building.profile import Profile, resolve_profile
+from trtgraft.building.profile import Profile, resolve_profile, resolve_values
 from trtgraft.building.progress import Progress, Watch
 from trtgraft.errors import BuildError, InputError, MissingError
 from trtgraft.hosts import Host, find_host, load_plugins
 
 _PARSER_ERRORS_SHOWN = 4
+# By value, since 8.6.0 and 8.6.1 give the flag different names.
+_NATIVE_INSTANCE_NORM = 0
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def build_bytes(
         network = _parse(host, builder, prepared)
         network.name = write_note(original, options)
         config = _configure(host, builder, network, prepared, options)
-        _add_profile(builder, network, config, profile)
+        _add_profile(builder, network, config, profile, resolve_values(original, options))
         cache = _timing_cache_path(host, options)
         if cache:
             timing_cache.attach(config, cache)
@@ -120,8 +122,7 @@ def _parse(host: Host, builder: Any, model: onnx.ModelProto) -> Any:
     parser = trt.OnnxParser(network, host.log.logger)
     if host.is_8_6:
         # Otherwise InstanceNormalization becomes a plugin of NVIDIA's that needs cuDNN.
-        kinds = trt.OnnxParserFlag
-        parser.set_flag(getattr(kinds, "NATIVE_INSTANCENORM", None) or kinds(0))
+        parser.set_flag(trt.OnnxParserFlag(_NATIVE_INSTANCE_NORM))
     started = time.monotonic()
     with serialised(model) as source:
         parse = parser.parse if isinstance(source, bytes) else parser.parse_from_file
@@ -163,20 +164,26 @@ def _configure(
     return config
 
 
-def _add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> None:
-    inputs = [network.get_input(index) for index in range(network.num_inputs)]
-    for tensor in inputs:
-        if tensor.is_shape_tensor:
-            raise BuildError(
-                f"The values of input {tensor.name!r} decide a shape inside the model, and a "
-                "profile holds only shapes. Make it a constant, or derive it from an input's shape."
+def _add_profile(
+    builder: Any, network: Any, config: Any, profile: Profile, values: Profile
+) -> None:
+    ranges, needed = builder.create_optimization_profile(), False
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        name = tensor.name
+        if tensor.is_shape_tensor and name not in values:
+            raise InputError(
+                f"The values of input {name!r} decide a shape inside the model. If it is a list of "
+                f"integers, give their range in place of a shape (--max-shapes {name}:512x512). "
+                "Otherwise make it a constant."
             )
-    dynamic = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
-    if dynamic:
-        shapes = builder.create_optimization_profile()
-        for name in dynamic:
-            shapes.set_shape(name, *profile[name])
-        config.add_optimization_profile(shapes)
+        if tensor.is_shape_tensor:
+            ranges.set_shape_input(name, *map(list, values[name]))
+            needed = True
+        elif -1 in tuple(tensor.shape):
+            ranges.set_shape(name, *profile[name])
+            needed = True
+    if needed:
+        config.add_optimization_profile(ranges)
 
 
 def _timing_cache_path(host: Host, options: BuildOptions) -> Path | None:

@@ -6,6 +6,7 @@ import onnx
 
 import onnx_patch
 from trtgraft.building.graphs import all_nodes, declared_shape, fed_inputs, is_plugin, set_attribute
+from trtgraft.building.old_parser import adapt_to_8_6
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.profile import Profile
 from trtgraft.errors import MissingError
@@ -41,6 +42,8 @@ def prepare(
     for node in all_nodes(model.graph):
         if is_plugin(node) and node.op_type == "GraftDeformConv":
             set_attribute(node, "tf32", int(options.tf32))
+    if host.is_8_6:
+        model = adapt_to_8_6(model)
     _name_axes_consistently(model, profile)
     return model, report
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx
 
@@ -53,28 +53,49 @@ def resolve_profile(model: onnx.ModelProto, options: BuildOptions) -> Profile:
     An input with no shape given takes named axes from the others, and a batch of 1.
     """
     declared = {value.name: declared_shape(value) for value in fed_inputs(model.graph)}
+    values = resolve_values(model, options)
+    corners = [
+        _complete({name: shape for name, shape in given.items() if name not in values}, declared)
+        for given in _corners(options, declared)
+    ]
+    return {name: _ordered(name, corners) for name in declared}
+
+
+def resolve_values(model: onnx.ModelProto, options: BuildOptions) -> Profile:
+    """The range of each integer input that holds a shape. As in trtexec, its "shape" gives it."""
+    inputs = fed_inputs(model.graph)
+    corners = _corners(options, {value.name: declared_shape(value) for value in inputs})
+    return {
+        value.name: _ordered(value.name, corners)
+        for value in inputs
+        if value.name in corners[1]
+        and value.type.tensor_type.elem_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+        and declared_shape(value) == (len(corners[1][value.name]),)
+    }
+
+
+def _corners(options: BuildOptions, declared: Collection[str]) -> list[dict[str, Shape]]:
     low, usual, high = (
         _given(label, getattr(options, label), declared)
         for label in ("min_shapes", "opt_shapes", "max_shapes")
     )
     usual = low | high | usual
-    corners = [_complete(usual | given, declared) for given in (low, usual, high)]
-    profile = {name: (corners[0][name], corners[1][name], corners[2][name]) for name in declared}
-    for name, shapes in profile.items():
-        ordered = len(set(map(len, shapes))) == 1 and all(
-            a <= b <= c for a, b, c in zip(*shapes, strict=True)
+    return [usual | low, usual, usual | high]
+
+
+def _ordered(name: str, corners: list[dict[str, Shape]]) -> tuple[Shape, Shape, Shape]:
+    low, usual, high = (corner[name] for corner in corners)
+    if not len(low) == len(usual) == len(high) or not all(
+        a <= b <= c for a, b, c in zip(low, usual, high, strict=True)
+    ):
+        raise InputError(
+            f"The shapes of {name!r} must have one rank and min <= opt <= max on every axis, "
+            f"but are {', '.join(map(format_shape, (low, usual, high)))}."
         )
-        if not ordered:
-            raise InputError(
-                f"The shapes of {name!r} must have one rank and min <= opt <= max on every axis, "
-                f"but are {', '.join(map(format_shape, shapes))}."
-            )
-    return profile
+    return low, usual, high
 
 
-def _given(
-    label: str, shapes: Shapes | str | None, declared: Mapping[str, tuple[Dimension, ...] | None]
-) -> dict[str, Shape]:
+def _given(label: str, shapes: Shapes | str | None, declared: Collection[str]) -> dict[str, Shape]:
     entries = parse_shapes(shapes) if isinstance(shapes, str) else shapes or {}
     given: dict[str, Shape] = {}
     for pattern, extents in entries.items():
@@ -93,12 +114,6 @@ def _given(
             names = ", ".join(map(repr, declared))
             raise InputError(f"{label} names {pattern!r}, but the model's inputs are: {names}.")
         given = dict.fromkeys(matches, shape) | given
-    for name, shape in given.items():
-        if (wanted := declared[name]) is not None and not fits(shape, wanted):
-            raise InputError(
-                f"{label} gives {name!r} the shape {format_shape(shape)}, "
-                f"but the model declares {format_shape(wanted)}."
-            )
     return given
 
 
@@ -114,7 +129,12 @@ def _complete(
 ) -> dict[str, Shape]:
     named: dict[Dimension, int] = {}
     for name, shape in given.items():
-        for axis, extent in zip(declared[name] or (), shape, strict=False):
+        if (wanted := declared[name]) is not None and not fits(shape, wanted):
+            raise InputError(
+                f"Input {name!r} is given the shape {format_shape(shape)}, "
+                f"but the model declares {format_shape(wanted)}."
+            )
+        for axis, extent in zip(wanted or (), shape, strict=False):
             if isinstance(axis, str):
                 named.setdefault(axis, extent)
     shapes = dict(given)

@@ -104,7 +104,6 @@ class Executor:
         if len(self._runs) >= _MOST_COUNTED_CALLS:
             self._runs.clear()
         runs = self._runs[call] = self._runs.get(call, 0) + 1
-        # One more than the graphs is needed, for the spare.
         full = len(self._graphs) >= self._most_graphs
         if runs >= (_RUNS_BEFORE_EVICTION if full else _RUNS_BEFORE_CAPTURE):
             self._capture(call, context, stream)

@@ -55,8 +55,9 @@ class Program:
         self._known = {v.name: v for v in (*graph.value_info, *graph.input, *graph.output)}
 
         groups: list[list[onnx.NodeProto]] = []
-        for ours, nodes in itertools.groupby(graph.node, _holds_plugin):
-            groups += [[node] for node in nodes] if ours else [list(nodes)]
+        for ours, run in itertools.groupby(graph.node, _holds_plugin):
+            nodes = list(run)
+            groups += [[node] for node in nodes] if ours else [nodes]
         needed = set(self._outputs)
         self._steps: list[tuple[_Step, set[str]]] = []
         for group in reversed(groups):

@@ -1,0 +1,209 @@
+"""Every plugin, with each of its optional inputs, as a model that suits any n, h and w."""
+
+import numpy as np
+
+from tests.engines.models import Writer
+
+IMAGE = ("n", 5, "h", "w")
+DOUBLED = ("n", 5, "h2", "w2")
+PADDED = ("n", 5, "h_plus3", "w_plus3")
+BILINEAR = {"axes": [2, 3], "mode": "linear"}
+DEFORM = {"pads": [1, 1, 1, 1], "offset_group": 2}
+
+CASES = {}
+
+
+def case(write):
+    CASES[write.__name__] = write
+    return write
+
+
+def written(name, dtype=np.float32):
+    writer = Writer(dtype)
+    results = CASES[name](writer)
+    if results is not None:
+        writer.output(*([results] if isinstance(results, str) else results))
+    return writer
+
+
+def grid(w, shape=("n", "h2", "w", 2)):
+    return w.input("grid", shape, dtype=np.float32, spread=0.6)
+
+
+def warp(w):
+    return w.input("warp", ("n", "h", "w", 2), dtype=np.float32, spread=3, centre=3)
+
+
+@case
+def resize_by_scales(w):
+    return w.plugin("GraftResize", w.input("x", IMAGE), scales=[2.0, 1.5], **BILINEAR)
+
+
+@case
+def resize_to_a_carrier(w):
+    x = w.input("x", IMAGE)
+    size = w.carrier(x, times=2, plus=1)
+    return w.plugin("GraftResize", x, size, axes=[2, 3], mode="cubic", optional_inputs="size")
+
+
+@case
+def resize_with_antialias(w):
+    return w.plugin("GraftResize", w.input("x", IMAGE), sizes=[3, 4], antialias=1, **BILINEAR)
+
+
+@case
+def resize_with_fed_scales(w):
+    x = w.input("x", IMAGE)
+    scales = w.input("scales", (2,), dtype=np.float32, spread=0, centre=2.01)
+    size = w.carrier(x, times=2)
+    return w.plugin("GraftResize", x, size, scales, optional_inputs="size,scales", **BILINEAR)
+
+
+@case
+def resize_and_add(w):
+    x, addend = w.input("x", IMAGE), w.input("addend", DOUBLED)
+    return w.plugin("GraftResize", x, addend, axes=[2, 3], optional_inputs="addend")
+
+
+@case
+def resize_and_argmax(w):
+    x = w.input("x", IMAGE)
+    size = w.carrier(x, times=2)
+    labels = w.plugin("GraftResizeArgMax", x, size, keepdims=0, optional_inputs="size", **BILINEAR)
+    w.output(labels, dtype=np.int32)
+
+
+@case
+def resize_and_concat(w):
+    parts = w.input("a", DOUBLED), w.input("b", ("n", 8, "h", "w")), w.input("c", ("n", 3, 2, 2))
+    return w.plugin("GraftResizeConcat", *parts, mode="linear")
+
+
+@case
+def resize_gradient(w):
+    return w.plugin("GraftResizeGrad", w.input("grad", DOUBLED), w.input("x", IMAGE), **BILINEAR)
+
+
+@case
+def pad_by_reflection(w):
+    return w.plugin(
+        "GraftPad", w.input("x", IMAGE), mode="reflect", axes=[2, 3], pads=[1, 2, 3, -1]
+    )
+
+
+@case
+def pad_to_carriers(w):
+    x = w.input("x", IMAGE)
+    optional = w.carrier(x, times=2), w.carrier(x, plus=2), w.input("value", (1,))
+    return w.plugin("GraftPad", x, *optional, axes=[2, 3], optional_inputs="size,lead,value")
+
+
+@case
+def pad_gradient(w):
+    grad, x = w.input("grad", PADDED), w.input("x", IMAGE)
+    return w.plugin("GraftPadGrad", grad, x, mode="edge", axes=[2, 3], pads=[1, 2, 2, 1])
+
+
+@case
+def grid_sample(w):
+    return w.plugin("GraftGridSample", w.input("x", IMAGE), grid(w), padding_mode="border")
+
+
+@case
+def grid_sample_of_a_volume(w):
+    x = w.input("x", ("n", 3, 4, "h", "w"))
+    return w.plugin("GraftGridSample", x, grid(w, ("n", 2, "h", "w", 3)), align_corners=1)
+
+
+@case
+def grid_sample_gradient(w):
+    inputs = w.input("x", IMAGE), grid(w), w.input("grad", ("n", 5, "h2", "w"))
+    dx, dgrid = w.plugin("GraftGridSampleGrad", *inputs, outputs=2)
+    w.output(dx).output(dgrid, dtype=np.float32)
+
+
+@case
+def resampler(w):
+    return w.plugin("GraftResampler", w.input("data", ("n", "h", "w", 5)), warp(w))
+
+
+@case
+def resampler_gradient(w):
+    inputs = w.input("data", ("n", "h", "w", 5)), warp(w), w.input("grad", ("n", "h", "w", 5))
+    ddata, dwarp = w.plugin("GraftResamplerGrad", *inputs, outputs=2)
+    w.output(ddata).output(dwarp, dtype=np.float32)
+
+
+@case
+def correlation(w):
+    a, b = w.input("a", ("n", 16, "h", "w")), w.input("b", ("n", 16, "h", "w"))
+    return w.plugin("GraftCorrelation", a, b, max_displacement=4, pad=4, activation="leaky_relu")
+
+
+@case
+def correlation_of_nhwc(w):
+    a, b = w.input("a", ("n", "h", "w", 5)), w.input("b", ("n", "h", "w", 5))
+    settings = {"kernel_size": 3, "max_displacement": 2, "stride1": 2, "stride2": 2, "pad": 3}
+    return w.plugin("GraftCorrelation", a, b, input_layout="NHWC", **settings)
+
+
+@case
+def correlation_gradient(w):
+    inputs = w.input("a", IMAGE), w.input("b", IMAGE), w.input("grad", ("n", 9, "h", "w"))
+    return w.plugin("GraftCorrelationGrad", *inputs, max_displacement=1, pad=1, outputs=2)
+
+
+@case
+def deform_conv(w):
+    x, offset = w.input("x", ("n", 6, "h", "w")), w.input("offset", ("n", 36, "h", "w"))
+    return w.plugin("GraftDeformConv", x, w.weight(4, 3, 3, 3), offset, group=2, **DEFORM)
+
+
+@case
+def deform_conv_with_mask(w):
+    x, offset = w.input("x", ("n", 32, "h", "w")), w.input("offset", ("n", 36, "h", "w"))
+    optional = w.weight(24), w.input("mask", ("n", 18, "h", "w"))
+    settings = {"optional_inputs": "bias,mask", "weight_layout": "OHWI", "activation": "relu"}
+    weight = w.weight(24, 3, 3, 32)
+    return w.plugin("GraftDeformConv", x, weight, offset, *optional, **settings, **DEFORM)
+
+
+@case
+def deform_conv_gradient(w):
+    x, offset = w.input("x", ("n", 6, "h", "w")), w.input("offset", ("n", 36, "h", "w"))
+    rest = w.input("grad", ("n", 4, "h", "w")), w.input("mask", ("n", 18, "h", "w"))
+    inputs = x, w.weight(4, 6, 3, 3), offset, *rest
+    return w.plugin("GraftDeformConvGrad", *inputs, optional_inputs="mask", outputs=5, **DEFORM)
+
+
+def between_convolutions(name, channels):
+    """A plugin named "plugin" after a Conv named "before", and before one named "after"."""
+    w = Writer()
+    x = w.conv(w.input("x", ("n", 16, "h", "w")), 16, channels, "before")
+    produced = channels
+    if name == "resize":
+        y = w.plugin("GraftResize", x, scales=[2.0, 2.0], **BILINEAR)
+    elif name == "resize_and_concat":
+        small = w.conv(w.input("small", ("n", 16, 4, 4)), 16, channels)
+        y, produced = w.plugin("GraftResizeConcat", x, small, mode="linear"), 2 * channels
+    elif name == "pad":
+        y = w.plugin("GraftPad", x, mode="reflect", axes=[2, 3], pads=[2, 2, 2, 2])
+    elif name == "grid_sample":
+        y = w.plugin("GraftGridSample", x, grid(w, ("n", "h", "w", 2)))
+    elif name == "correlation":
+        other = w.conv(w.input("other", ("n", 16, "h", "w")), 16, channels)
+        y, produced = w.plugin("GraftCorrelation", x, other, max_displacement=4, pad=4), 81
+    else:
+        offset, weight = w.conv("x", 16, 18), w.weight(channels, 3, 3, channels)
+        y = w.plugin("GraftDeformConv", x, weight, offset, pads=[1] * 4, weight_layout="OHWI")
+    return w.output(w.conv(y, produced, 16, "after"))
+
+
+BETWEEN_CONVOLUTIONS = (
+    "resize",
+    "resize_and_concat",
+    "pad",
+    "grid_sample",
+    "correlation",
+    "deform_conv",
+)
