@@ -1,0 +1,15 @@
+if(SKBUILD)
+  install(TARGETS trtgraft trtgraft_autoload DESTINATION trtgraft/lib)
+  install(TARGETS rtx_alias DESTINATION trtgraft/lib/rtx)
+  install(FILES plugins/capi/trtgraft.h DESTINATION trtgraft/include)
+  return()
+endif()
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(trtgraftConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+set_target_properties(trtgraft_autoload PROPERTIES EXPORT_NAME autoload)
+
+install(TARGETS trtgraft trtgraft_autoload EXPORT trtgraftConfig DESTINATION lib)
+install(FILES plugins/capi/trtgraft.h DESTINATION include)
+install(EXPORT trtgraftConfig NAMESPACE trtgraft:: DESTINATION lib/cmake/trtgraft)
+install(FILES ${PROJECT_BINARY_DIR}/trtgraftConfigVersion.cmake DESTINATION lib/cmake/trtgraft)
