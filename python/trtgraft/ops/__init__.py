@@ -4,5 +4,6 @@ from trtgraft.ops._correlation import correlation
 from trtgraft.ops._deform_conv import deform_conv2d
 from trtgraft.ops._pad import pad
 from trtgraft.ops._resize import resize
+from trtgraft.ops._sampling import grid_sample, resampler
 
-__all__ = ["correlation", "deform_conv2d", "pad", "resize"]
+__all__ = ["correlation", "deform_conv2d", "grid_sample", "pad", "resampler", "resize"]
