@@ -1,13 +1,25 @@
 """Assembles the commands."""
 
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 import trtgraft
+from trtgraft.cli.bench import bench
+from trtgraft.cli.build import build
+from trtgraft.cli.compare import compare
+from trtgraft.cli.demo import demo
+from trtgraft.cli.doctor import doctor
 from trtgraft.cli.failures import guarded
+from trtgraft.cli.lower import lower
+from trtgraft.cli.patch import patch
 from trtgraft.cli.paths import paths
+from trtgraft.cli.run import run
+from trtgraft.cli.serve import serve
+from trtgraft.cli.spellings import respell
+from trtgraft.cli.triton import triton
 
 app = typer.Typer(
     help="Graft fast, exact CUDA operators into an ONNX model, then build, check and serve "
@@ -19,7 +31,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for _command in (paths,):
+for _command in (patch, lower, build, run, compare, bench, serve, triton, doctor, demo, paths):
     app.command()(guarded(_command))
 
 
@@ -41,4 +53,4 @@ def _global_options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command line, and exits with its status."""
-    app(arguments, prog_name="trtgraft")
+    app(respell(sys.argv[1:] if arguments is None else arguments), prog_name="trtgraft")

@@ -17,7 +17,6 @@ from trtgraft.errors import TrtgraftError
 COMPARISON_FAILED = 1
 CANNOT_PROCEED = 2
 
-_INTERRUPTED = "error: interrupted"
 _SECONDS_TO_UNWIND = 2.0
 
 
@@ -36,7 +35,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             # The reader left, as `head` does. Python would complain when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except KeyboardInterrupt:
-            note(_INTERRUPTED, "red")
+            _leave_at_once()
         except Exception as error:
             if os.environ.get("TRTGRAFT_TRACEBACK"):
                 err.print_exception()
@@ -44,6 +43,13 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         raise typer.Exit(CANNOT_PROCEED)
 
     return run
+
+
+def _leave_at_once() -> None:
+    """A builder that cannot be stopped may still be running, and would crash an orderly exit."""
+    err.show_cursor()
+    os.write(2, b"\nerror: interrupted\n")
+    os._exit(CANNOT_PROCEED)
 
 
 def _describe(error: Exception) -> str:
@@ -64,7 +70,7 @@ def _describe(error: Exception) -> str:
 
 @contextmanager
 def _prompt_interrupts() -> Iterator[None]:
-    """Makes Ctrl-C work inside native calls, such as a build of several minutes.
+    """Makes Ctrl-C work inside native calls, such as a long run of ONNX Runtime.
 
     Python raises KeyboardInterrupt only once such a call returns, but it writes to the wake-up
     descriptor at once. Outputs are renamed into place, so an abrupt exit spoils none.
@@ -81,9 +87,7 @@ def _prompt_interrupts() -> Iterator[None]:
             # A command with a handler of its own, as the server has, decides when to stop.
             unhandled = signal.getsignal(signal.SIGINT) is signal.default_int_handler
             if received[0] == signal.SIGINT and unhandled and not finished.wait(_SECONDS_TO_UNWIND):
-                err.show_cursor()
-                os.write(2, f"\n{_INTERRUPTED}\n".encode())
-                os._exit(CANNOT_PROCEED)
+                _leave_at_once()
         os.close(reader)
 
     previous = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)

@@ -69,18 +69,19 @@ LegacyHalfPixel = Annotated[
 ]
 
 
-def _shapes_option(*spellings: str, help: str) -> Any:
-    return typer.Option(*spellings, metavar="SHAPES", help=help, rich_help_panel=_SHAPES)
+def _shapes_option(flag: str, help: str) -> Any:
+    return typer.Option(flag, metavar="SHAPES", help=help, rich_help_panel=_SHAPES)
 
 
-def _builder_option(*spellings: str, **settings: Any) -> Any:
-    return typer.Option(*spellings, rich_help_panel=_BUILDER, **settings)
+def _builder_option(flag: str, **settings: Any) -> Any:
+    return typer.Option(flag, rich_help_panel=_BUILDER, **settings)
 
 
 def _build_flags(
     plugins: Annotated[
         Plugins | None,
         typer.Option(
+            metavar="POLICY",
             help="Where to use plugins: where needed or faster (auto, the default), wherever one "
             "applies (all), only where needed (required), or nowhere (none).",
             rich_help_panel=_REWRITING,
@@ -93,34 +94,29 @@ def _build_flags(
         list[str] | None,
         _shapes_option(
             "--min-shapes",
-            "--minShapes",
-            "--trt-min-shapes",
-            help="Smallest input shapes, as x:1x3x256x256,y:1x8.",
+            help="Smallest input shapes, as x:1x3x256x256,y:1x8. trtexec's flags work too.",
         ),
     ] = None,
     opt_shapes: Annotated[
         list[str] | None,
-        _shapes_option(
-            "--opt-shapes", "--optShapes", "--trt-opt-shapes", "--shapes", help="Usual shapes."
-        ),
+        _shapes_option("--opt-shapes", help="Usual shapes."),
     ] = None,
     max_shapes: Annotated[
         list[str] | None,
-        _shapes_option("--max-shapes", "--maxShapes", "--trt-max-shapes", help="Largest shapes."),
+        _shapes_option("--max-shapes", help="Largest shapes."),
     ] = None,
     fp16: Annotated[bool, _builder_option("--fp16", help="Compute in float16.")] = False,
     bf16: Annotated[bool, _builder_option("--bf16", help="Compute in bfloat16.")] = False,
     no_tf32: Annotated[
-        bool, _builder_option("--no-tf32", "--noTF32", help="Keep float32 products exact.")
+        bool, _builder_option("--no-tf32", help="Keep float32 products exact.")
     ] = False,
     optimization_level: Annotated[
         int | None,
         _builder_option(
             "--optimization-level",
-            "--builderOptimizationLevel",
             min=0,
             max=5,
-            metavar="0-5",
+            metavar="N",
             help="Lower builds sooner; higher may run faster.",
         ),
     ] = None,
@@ -128,7 +124,6 @@ def _build_flags(
         Path | None,
         _builder_option(
             "--timing-cache",
-            "--timingCacheFile",
             metavar="FILE",
             help="Where layer timings are kept between builds, if not in your cache folder.",
         ),

@@ -15,16 +15,23 @@ def paths(
     autoload: Annotated[
         bool, typer.Option("--autoload", help="Only the library that registers itself.")
     ] = False,
+    polygraphy: Annotated[
+        bool, typer.Option("--polygraphy", help="Only the folder for `polygraphy plugin`.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Print where the plugin libraries are, for trtexec, Polygraphy and Triton."""
     from trtgraft._library import autoload_library_path, library_path
+    from trtgraft.integrations import polygraphy_plugin_dir
 
-    found = {}
-    if library or not autoload:
-        found["library"] = str(library_path())
-    if autoload or not library:
-        found["autoload"] = str(autoload_library_path())
+    if not (library or autoload or polygraphy):
+        library = autoload = True
+    choices = (
+        ("library", library, library_path),
+        ("autoload", autoload, autoload_library_path),
+        ("polygraphy", polygraphy, polygraphy_plugin_dir),
+    )
+    found = {name: str(locate()) for name, wanted, locate in choices if wanted}
     if json:
         print_json(found)
     else:

@@ -1,0 +1,63 @@
+"""``trtgraft demo``."""
+
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtgraft.cli.console import say
+from trtgraft.errors import MissingError
+
+
+def demo(
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="Keep the model and the engine here."),
+    ] = None,
+) -> None:
+    """Take a small segmentation model through every step. Needs no download and no GPU."""
+    with tempfile.TemporaryDirectory(prefix="trtgraft-demo-") as scratch:
+        folder = output or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        _walk_through(folder)
+
+
+def _walk_through(folder: Path) -> None:
+    import onnx_patch
+    from trtgraft.demo import demo_model
+    from trtgraft.hosts import find_host
+
+    model, engine = folder / "demo.onnx", folder / "demo.engine"
+    onnx_patch.save(demo_model(), model)
+    try:
+        host = find_host()
+        cannot_build, cannot_run = host.can_build(), host.can_run()
+    except MissingError as error:
+        cannot_build = cannot_run = str(error)
+
+    _step("patch", model, "-o", folder / "demo.patched.onnx")
+    if cannot_build:
+        _step("compare", model, "--device", "cpu")
+        raise MissingError(
+            f"no engine was built or run: {cannot_build.rstrip('.')}. See `trtgraft doctor`."
+        )
+    _step("build", model, "-o", engine, "--fp16")
+    if cannot_run:
+        _step("compare", model, "--device", "cpu")
+        say(f"\nThe engine was built but not run: {cannot_run}.", "bold yellow")
+        say("The values above come from the plugins' CPU path.")
+        return
+    _step("compare", model, "--engine", engine)
+    _step("bench", model, "--fp16")
+
+
+def _step(*arguments: str | Path) -> None:
+    """Shows a command as a user would type it in the demo's folder, and runs it."""
+    from trtgraft.cli.app import app
+
+    shown = (each.name if isinstance(each, Path) else each for each in arguments)
+    say(f"\n$ trtgraft {shlex.join(shown)}", "bold")
+    if status := app(list(map(str, arguments)), prog_name="trtgraft", standalone_mode=False):
+        raise typer.Exit(status)

@@ -1,0 +1,63 @@
+"""Checks on the paths that a command is given, and ``.npz`` files."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trtgraft.errors import InputError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+def check_destination(output: Path, *sources: Path | None) -> None:
+    """Refuses, before the work and not after it, an output that cannot be written."""
+    if output.is_dir():
+        raise InputError(f"{output} is a folder; name a file to write")
+    if not output.parent.is_dir():
+        raise InputError(f"cannot write {output}: the folder {output.parent} does not exist")
+    if not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise InputError(f"cannot write {output}: permission denied")
+    for source in sources:
+        if source and source.exists() and output.exists() and output.samefile(source):
+            raise InputError(f"the output {output} would overwrite an input")
+
+
+def read_arrays(path: Path) -> "dict[str, NDArray[Any]]":
+    """Reads an ``.npz`` file without pickle, which would run code from it."""
+    import numpy as np
+
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.namelist():
+                with archive.open(member) as stream:
+                    array = np.lib.format.read_array(stream, allow_pickle=False)
+                arrays[member.removesuffix(".npy")] = array
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is not a whole .npz file; write one with numpy.savez(file, name=array)"
+        ) from error
+    except ValueError as error:
+        cause = (
+            "it holds pickled objects, which are never read" if "pickle" in str(error) else error
+        )
+        raise InputError(f"{path}: cannot read '{member}' as an array: {cause}") from error
+    return arrays
+
+
+def write_arrays(path: Path, arrays: "Mapping[str, NDArray[Any]]") -> None:
+    """As ``numpy.savez``, but atomic, and an array may have any name, such as "file"."""
+    import numpy as np
+
+    from onnx_patch import atomic_write
+
+    with atomic_write(path) as target, zipfile.ZipFile(target, "w") as archive:
+        for name, array in arrays.items():
+            # The format has no bfloat16, and keeps objects only by pickle.
+            portable = {"V": np.float32, "O": np.str_}.get(array.dtype.kind, array.dtype)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                np.lib.format.write_array(stream, np.asarray(array, portable), allow_pickle=False)

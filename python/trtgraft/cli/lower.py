@@ -1,0 +1,34 @@
+"""``trtgraft lower``."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtgraft.cli.console import say
+from trtgraft.cli.files import check_destination
+from trtgraft.cli.options import Model
+
+
+class Target(str, Enum):
+    onnxruntime = "onnxruntime"
+    tensorrt = "tensorrt"
+
+
+def lower(
+    model: Model,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The standard model.")
+    ],
+    target: Annotated[
+        Target,
+        typer.Option(help="For tensorrt, also rewrite what it would refuse or compute wrongly."),
+    ] = Target.onnxruntime,
+) -> None:
+    """Write plugin nodes and foreign nodes in standard ONNX, which needs no trtgraft."""
+    import onnx_patch
+
+    check_destination(output, model)
+    onnx_patch.save(onnx_patch.lower(onnx_patch.load(model), target=target.value), output)
+    say(f"Wrote {output}")

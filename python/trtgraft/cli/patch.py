@@ -1,0 +1,90 @@
+"""``trtgraft patch``."""
+
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trtgraft.cli.console import note, plain, print_json, print_table, say, table
+from trtgraft.cli.files import check_destination
+from trtgraft.cli.options import Json, Keep, LegacyHalfPixel, Model, NoFuse
+
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+    from onnx_patch import Entry, Report
+
+
+class Policy(str, Enum):
+    auto = "auto"
+    all = "all"
+    required = "required"
+
+
+def patch(
+    model: Model,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The patched model.")
+    ],
+    plugins: Annotated[
+        Policy,
+        typer.Option(
+            metavar="POLICY",
+            help="Where to use plugins: where needed or faster (auto), wherever one applies "
+            "(all), or only where needed (required).",
+            rich_help_panel="Rewriting",
+        ),
+    ] = Policy.auto,
+    keep: Keep = None,
+    no_fuse: NoFuse = False,
+    legacy_half_pixel: LegacyHalfPixel = False,
+    json: Json = False,
+) -> None:
+    """Graft plugin nodes into a model, and say what was replaced and why."""
+    import onnx_patch
+
+    check_destination(output, model)
+    result = onnx_patch.patch(
+        onnx_patch.load(model),
+        plugins.value,
+        keep=keep or (),
+        fuse=not no_fuse,
+        legacy_half_pixel=legacy_half_pixel,
+    )
+    onnx_patch.save(result.model, output)
+    warn_of_idle_keeps(keep or (), result.report)
+    if json:
+        print_json(result.report.to_dict())
+    else:
+        print_report(result.report)
+        say(f"Wrote {output}")
+
+
+def print_report(report: "Report") -> None:
+    """One row for all the nodes that met the same fate for the same reason."""
+    if not report.entries:
+        say("No node is a candidate for a plugin.")
+        return
+    groups: dict[tuple[str, str, str, str], list[Entry]] = {}
+    for entry in report.entries:
+        fate = entry.plugin or "kept"
+        groups.setdefault((entry.op_type, entry.rule, fate, entry.reason), []).append(entry)
+    rows = table("Node", "Operator", "Rule", "Now", "Why")
+    for (op_type, rule, fate, reason), (first, *more) in groups.items():
+        nodes = f"{first.node} and {len(more)} more" if more else first.node
+        style = "green" if first.replaced else "dim"
+        rows.add_row(plain(nodes), plain(op_type), rule, plain(fate, style), plain(reason))
+    print_table(rows)
+    replaced = sum(entry.replaced for entry in report.entries)
+    say(f"Replaced {replaced} of {len(report.entries)} candidate nodes.")
+
+
+def warn_of_idle_keeps(keep: "Collection[str]", report: "Report") -> None:
+    """A misspelt name would otherwise look like a node that makes no difference."""
+    for name in keep:
+        if not any(
+            name in (entry.node, entry.rule) or f"'{name}'" in entry.reason
+            for entry in report.entries
+        ):
+            note(f"warning: --keep {name} matches no candidate node and no rule in use", "yellow")

@@ -1,0 +1,82 @@
+"""How far a right answer may lie from the reference."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from trtgraft.building.graphs import all_nodes
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Each element may be off by ``relative * (|expected| + the output's typical magnitude)``.
+
+    Rounding spoils a few elements badly and a wrong operator spoils most of them a little, so
+    the root mean square of the errors must also stay within ``spread`` of that allowance.
+    ``absolute``, when given, takes the place of the typical magnitude's term.
+    """
+
+    name: str
+    relative: float
+    spread: float = 0.1
+    absolute: float | None = None
+
+    def allowance(self, expected: NDArray[Any], magnitude: float) -> NDArray[Any]:
+        floor = self.relative * magnitude if self.absolute is None else self.absolute
+        allowance: NDArray[Any] = self.relative * np.abs(expected) + floor
+        return allowance
+
+    @property
+    def share_of_integers(self) -> float:
+        """The share of a mask or an index that may differ, as rounding crosses a threshold."""
+        return self.relative * self.spread if self.absolute is None else 0.0
+
+
+TOLERANCES = {
+    tolerance.name: tolerance
+    for tolerance in (
+        Tolerance("fp32", 1e-3),
+        Tolerance("tf32", 3e-2),
+        Tolerance("fp16", 1e-1),
+        Tolerance("bf16", 3e-1),
+        Tolerance("quantised", 5e-1),
+    )
+}
+
+_TYPES: dict[int, str] = {onnx.TensorProto.FLOAT16: "fp16", onnx.TensorProto.BFLOAT16: "bf16"}
+_PRODUCTS = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
+
+
+def fixed_tolerance(absolute: float, relative: float) -> Tolerance:
+    """The rule of ``numpy.allclose``."""
+    return Tolerance(f"atol {absolute:g}, rtol {relative:g}", relative, 1.0, absolute)
+
+
+def choose_tolerance(model: onnx.ModelProto, precision: str, tf32: bool) -> Tolerance:
+    """The tolerance of the coarsest arithmetic that the builder or the model itself asks for."""
+    names = {precision}
+    types = {value.type.tensor_type.elem_type for value in model.graph.input}
+    types |= {tensor.data_type for tensor in model.graph.initializer}
+    for node in (*all_nodes(model.graph), *(n for body in model.functions for n in body.node)):
+        if node.op_type == "Cast":
+            types |= {field.i for field in node.attribute if field.name == "to"}
+        elif node.op_type.endswith("QuantizeLinear"):
+            names.add("quantised")
+        elif tf32 and any(product in node.op_type for product in _PRODUCTS):
+            names.add("tf32")
+    names |= {_TYPES[kind] for kind in types if kind in _TYPES}
+    return max((TOLERANCES[name] for name in names), key=lambda tolerance: tolerance.relative)
+
+
+def typical_magnitude(values: NDArray[Any]) -> float:
+    """The root mean square, capped so that a few huge values (a mask's -1e9) hide nothing."""
+    sizes = np.abs(values[np.isfinite(values)])
+    nonzero = sizes[sizes > 0]
+    if nonzero.size == 0:
+        return float(np.finfo(np.float32).eps)
+    rms = float(np.sqrt(np.mean(np.square(sizes, dtype=np.float64))))
+    median = float(np.median(nonzero[:: nonzero.size // 100_000 + 1]))
+    return min(rms, max(10 * median, 1.0))

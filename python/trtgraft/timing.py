@@ -1,0 +1,50 @@
+"""Times engines against each other on the GPU."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+
+from trtgraft.building import BuildOptions, Progress
+from trtgraft.comparing.cases import Feeds
+from trtgraft.errors import BuildError
+from trtgraft.runtime import Session
+
+ALONE = "TensorRT alone"
+GRAFTED = "trtgraft"
+
+_TURNS = 4
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds on the device, without copies. `memory` is bytes beside the weights."""
+
+    median: float
+    low: float
+    high: float
+    memory: int
+
+
+def time_in_turns(sessions: Sequence[Session], feeds: Feeds, seconds: float) -> list[Timing]:
+    """Gives each session `seconds`, in turns, so that a drifting clock favours none."""
+    samples: list[list[float]] = [[] for _ in sessions]
+    for _ in range(_TURNS):
+        for session, taken in zip(sessions, samples, strict=True):
+            taken += session.time(feeds, seconds / _TURNS)
+    timings = []
+    for session, taken in zip(sessions, samples, strict=True):
+        deciles = statistics.quantiles(taken, n=10, method="inclusive")
+        timings.append(Timing(deciles[4], deciles[0], deciles[-1], session.device_memory))
+    return timings
+
+
+def open_baseline(
+    model: onnx.ModelProto, options: BuildOptions, progress: Progress
+) -> Session | str:
+    """The model on TensorRT alone at the same settings, or why TensorRT refuses it."""
+    try:
+        return Session(model, progress=progress, **vars(replace(options, plugins="none")))
+    except BuildError as error:
+        return str(error)

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+import onnx_patch
+from tests.cli.models import pyramid, saved
+from tests.support.onnx_models import noise
+from trtgraft.building.graphs import set_attribute
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Every test works on paths with spaces and accents, and keeps its timings to itself."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / "cache"))
+    path = tmp_path / "mes modèles"
+    path.mkdir()
+    return path
+
+
+@pytest.fixture
+def model(folder):
+    return saved(pyramid(), folder, "réseau un.onnx")
+
+
+@pytest.fixture
+def inputs(folder):
+    np.savez(folder / "entrées.npz", x=noise(1, 4, 12, 16))
+    return folder / "entrées.npz"
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Makes the rewrite give the Resize plugins a wrong attribute, as a faulty rule would."""
+    patch = onnx_patch.patch
+
+    def install(attribute, value):
+        def faulty(*arguments, **keywords):
+            result = patch(*arguments, **keywords)
+            for node in result.model.graph.node:
+                if node.op_type.startswith("GraftResize"):
+                    set_attribute(node, attribute, value)
+            return result
+
+        monkeypatch.setattr(onnx_patch, "patch", faulty)
+
+    return install
