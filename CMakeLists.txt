@@ -8,7 +8,7 @@ endif()
 
 project(trtgraft VERSION 0.1.0 LANGUAGES C CXX CUDA)
 
-set(TRTGRAFT_OPERATORS resize pad grid_sample correlation deform_conv
+set(TRTGRAFT_OPERATORS resize pad grid_sample correlation deform_conv window_attention
     CACHE STRING "The folders of plugins/ops to build")
 option(TRTGRAFT_WERROR "Treat warnings as errors" OFF)
 option(TRTGRAFT_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)

@@ -1,0 +1,22 @@
+#include <limits>
+
+#include "ops/window_attention/tuned.cuh"
+
+namespace trtgraft::window_attention {
+
+Status launch_tuned(const Call& call, const Geometry& g, Launched& launched) {
+  constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
+  const auto packed = [](const Tensor& t) { return t.is_linear() && t.is_aligned(16); };
+  if (g.channels() != g.heads() * kDepth || g.tokens() > kMaxTokens || !packed(g.qkv) ||
+      !packed(g.fill) || !packed(g.y) || !g.bias.is_linear() || g.y.size() / kDepth > kMost) {
+    return Status::declined();
+  }
+  const Blocks blocks(g);
+  launched.kernel = "tensor_cores";
+  const Status status = launch_tensor_cores(call, blocks);
+  if (status.code() != Status::Code::kDeclined) return status;
+  launched.kernel = "scalar";
+  return launch_scalar(call, blocks);
+}
+
+}  // namespace trtgraft::window_attention
