@@ -3,7 +3,10 @@
 from onnx_patch.errors import ModelError
 from onnx_patch.files import atomic_write, load, save
 from onnx_patch.ir import PLUGIN_DOMAIN
+from onnx_patch.lowering import lower
 from onnx_patch.patching import PatchResult, patch
+from onnx_patch.positions import position_nodes
+from onnx_patch.precision import convert_precision
 from onnx_patch.report import Entry, Report
 
 __all__ = [
@@ -13,7 +16,10 @@ __all__ = [
     "PatchResult",
     "Report",
     "atomic_write",
+    "convert_precision",
     "load",
+    "lower",
     "patch",
+    "position_nodes",
     "save",
 ]

@@ -15,7 +15,7 @@ import numpy.typing as npt
 import onnx
 import onnx_graphsurgeon as gs
 
-from onnx_patch.dims import Shape
+from onnx_patch.dims import Shape, opaque
 from onnx_patch.ir import Array, Node, Scope, Tensor, stored_values
 from onnx_patch.limits import MAX_SYMBOLIC_ELEMENTS
 
@@ -120,6 +120,10 @@ class Graph:
         """Whether the value follows from constants and shapes alone."""
         return isinstance(tensor, gs.Constant) or tensor.name in self.facts.shape_derived
 
+    def assume_rank(self, tensor: Tensor, rank: int) -> None:
+        if tensor.shape is None:
+            tensor.shape = tuple(opaque(tensor.name, axis) for axis in range(rank))
+
     def work_at(self, node: Node) -> None:
         """Put new nodes in the subgraph of `node`, and name them after it."""
         self._scope, self._stem = node.scope, node.name
@@ -132,7 +136,7 @@ class Graph:
         return gs.Variable(self.tensor_names.fresh(f"{self._stem}/{stem}"))
 
     def add(self, op: str, inputs: Sequence[Tensor | None], **attributes: Any) -> Tensor:
-        """Add a standard node, and return its output with type and shape inferred."""
+        """Add a standard node, and return its output: inferred, and folded if it is constant."""
         output = self.add_variable(f"{op}_output")
         self._infer(self, self.add_node(op, inputs, [output], attributes))
         return output
@@ -163,21 +167,14 @@ class Graph:
     def redefine(self, tensor: Tensor, value: Tensor) -> None:
         """Make `tensor`, which keeps its name and its readers, hold the new `value`."""
         node = self.producer(value)
-        if node is None or len(node.outputs) > 1 or self._is_read(value):
+        if node is None or len(node.outputs) > 1 or self.is_read(value):
             self.add_node("Identity", [value], [tensor], {})
         else:
             self.add_node(node.op, node.inputs, [tensor], node.attrs, domain=node.domain)
             self.remove_unused([node])
 
-    def set_inputs(self, node: Node, inputs: Sequence[Tensor]) -> Node:
-        """Replace `node` by a copy with other inputs."""
-        self.work_at(node)
-        outputs = list(node.outputs)
-        copy = self.add_node(
-            node.op, inputs, outputs, node.attrs, domain=node.domain, name=node.name
-        )
-        copy.source = node.source
-        return copy
+    def set_input(self, node: Node, index: int, tensor: Tensor) -> None:
+        node.inputs[index] = tensor
 
     def remove(self, node: Node) -> None:
         """Drop one node. It lingers in its inputs' consumer lists, which are slow to search."""
@@ -189,7 +186,7 @@ class Graph:
         pending = list(candidates)
         while pending:
             node = pending.pop()
-            if node.removed or any(self._is_read(tensor) for tensor in node.outputs):
+            if node.removed or any(self.is_read(tensor) for tensor in node.outputs):
                 continue
             self.remove(node)
             pending.extend(source for tensor in node.inputs for source in tensor.inputs)
@@ -203,7 +200,7 @@ class Graph:
         self._sort(self.main, ordered)
         return ordered
 
-    def _is_read(self, tensor: Tensor) -> bool:
+    def is_read(self, tensor: Tensor) -> bool:
         readers = tensor.outputs
         while readers and readers[-1].removed:
             list.pop(readers)

@@ -14,6 +14,7 @@ from onnx_patch.graph import Graph
 from onnx_patch.importing import import_model
 from onnx_patch.ir import Node
 from onnx_patch.policy import POLICIES, decide
+from onnx_patch.precision import widen_positions
 from onnx_patch.report import Entry, Report
 from onnx_patch.rule import Match, Rule
 
@@ -54,6 +55,7 @@ def patch(
     patcher.sweep(operators.RULES)
     while fuse and plugins != "required" and patcher.sweep(fusions.RULES):
         pass
+    widen_positions(graph)
     return PatchResult(export_model(graph), patcher.report())
 
 
@@ -137,6 +139,10 @@ class _Patcher:
         names = tuple(tensor.name for tensor in outputs)
         rule.rewrite(self.graph, match)
         for name, op in subjects.items():
-            self.entries[name] = Entry(name, op, rule.name, True, reason, match.plugin.op, names)
+            entry = Entry(name, op, rule.name, True, reason, match.plugin.op, names)
+            if (earlier := self.entries.get(name)) and earlier.replaced:
+                story = f"{earlier.reason}; then {rule.name}: {reason}"
+                entry = replace(entry, rule=earlier.rule, reason=story)
+            self.entries[name] = entry
         if grafted := self.graph.producer(next(tensor for tensor in outputs if tensor.name)):
             self.origins[grafted] = list(subjects)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from onnx_patch.dims import product
 from onnx_patch.errors import Refusal
-from onnx_patch.faults import has_fractional_extent, tensorrt_fault
+from onnx_patch.faults import tensorrt_fault
 from onnx_patch.graph import Graph
 from onnx_patch.operators import normalise
 from onnx_patch.plugin import Deferred
@@ -34,17 +34,11 @@ def decide(policy: str, graph: Graph, rule: str, match: Match) -> str:
         raise Refusal("TensorRT computes it rightly")
     if any(isinstance(v, Deferred) and v.from_data for v in match.plugin.optional.values()):
         raise Refusal("its output size comes from a tensor's values, not from shapes")
-    if _corners_are_disputed(match):
-        raise Refusal("runtimes disagree with ONNX on align_corners with fractional scales")
+    if all(map(graph.is_constant, (*match.plugin.inputs, *match.plugin.optional.values()))):
+        raise Refusal("its inputs are constant, so TensorRT computes it once, while building")
     if rule in _BY_RULE:
         return _BY_RULE[rule](match)
     return f"one kernel replaces {len(match.nodes)} nodes"
-
-
-def _corners_are_disputed(match: Match) -> bool:
-    attributes = match.plugin.attributes
-    aligned = attributes.get("coordinate_transformation_mode") == "align_corners"
-    return aligned and "axes" in attributes and has_fractional_extent(match.plugin)
 
 
 def _resize(match: Match) -> str:
@@ -53,6 +47,8 @@ def _resize(match: Match) -> str:
         raise Refusal("TensorRT's nearest resize is a plain copy that it can fuse")
     if shape is None or len(shape) != 4:
         raise Refusal("the plugin is faster only on 4-D data")
+    if "scales" in match.plugin.optional or len(match.plugin.attributes["axes"]) > 3:
+        raise Refusal("the plugin has no tuned kernel for run-time scales, or for every axis")
     elements = product(shape)
     if isinstance(elements, int) and elements < _TINY_ELEMENTS:
         raise Refusal("it is too small for a plugin to win")

@@ -33,7 +33,7 @@ def infer_graph(graph: Graph, *, fold: bool) -> None:
         infer_node(graph, node, fold=fold)
 
 
-def infer_node(graph: Graph, node: Node, *, fold: bool = False) -> None:
+def infer_node(graph: Graph, node: Node, *, fold: bool = True) -> None:
     """Describe the node's outputs. With `fold`, constant ones take the node's place."""
     understood = infer_operator(graph, node) or schemas.infer(graph, node)
     if not node.domain:

@@ -18,7 +18,17 @@ from onnx_patch import dims
 from onnx_patch.dims import Dim
 from onnx_patch.graph import Graph
 from onnx_patch.inference.shapes import slice_arguments
-from onnx_patch.ir import FLOAT_TYPES, INT32, INT64, Array, Node, Tensor, stored_values
+from onnx_patch.ir import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT_TYPES,
+    INT32,
+    INT64,
+    Array,
+    Node,
+    Tensor,
+    stored_values,
+)
 from onnx_patch.limits import MAX_FOLDED_BYTES, MAX_FOLDED_ELEMENTS, MAX_SYMBOLIC_ELEMENTS
 
 _Evaluator = Callable[[Graph, Node, Sequence[Array]], Any]
@@ -70,13 +80,16 @@ def _alias(graph: Graph, node: Node) -> None:
 
 def _numbers(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Array | None:
     output = node.outputs[0]
-    evaluator = _MOVES.get(node.op) or _ARITHMETIC.get(node.op)
+    evaluator = EVALUATORS.get(node.op)
     if evaluator is None or not all(map(graph.is_constant, inputs)):
         return None
     for tensor in (*inputs, output):
         plain = tensor.dtype.kind in "iub" or tensor.dtype in FLOAT_TYPES
         if not plain or math.prod(tensor.shape) > MAX_FOLDED_ELEMENTS:
             return None
+    # Half-precision arithmetic may make sampling positions, which are widened later.
+    if output.dtype in (FLOAT16, BFLOAT16) and node.op not in _MOVES:
+        return None
     size = math.prod(output.shape) * output.dtype.itemsize
     is_carrier = size == 0 and len(output.shape) > 1
     if is_carrier or graph.facts.folded_bytes + size > MAX_FOLDED_BYTES:
@@ -221,6 +234,8 @@ _ARITHMETIC: dict[str, _Evaluator] = {
     "Sub": _elementwise(np.subtract),
     "Where": _elementwise(np.where),
 }
+
+EVALUATORS = _MOVES | _ARITHMETIC
 
 _SYMBOLIC: dict[str, Callable[..., Dim]] = {
     "Add": lambda a, b: a + b,

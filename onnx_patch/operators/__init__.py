@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from onnx_patch.errors import ModelError, Refusal
 from onnx_patch.graph import Graph
-from onnx_patch.ir import DATA_TYPES, INT32, Node, element_type
+from onnx_patch.ir import DATA_TYPES, INT32, Node, Tensor, element_type
 from onnx_patch.limits import MAX_PLUGIN_RANK
-from onnx_patch.operators import correlation, deform_conv, grid_sample, pad, resize
+from onnx_patch.operators import (
+    correlation,
+    deform_conv,
+    grid_sample,
+    pad,
+    resize,
+    window_attention,
+)
 from onnx_patch.operators.checks import Output
 from onnx_patch.plugin import Plugin, add_plugin, read_plugin
 from onnx_patch.rule import Match, Rule
@@ -60,6 +67,7 @@ _SIGNATURES: dict[str, tuple[range, Callable[[Plugin], list[Output]]]] = {
     "GraftCorrelationGrad": (range(3, 4), correlation.gradient_outputs),
     "GraftDeformConv": (range(3, 4), deform_conv.deform_conv_outputs),
     "GraftDeformConvGrad": (range(4, 5), deform_conv.gradient_outputs),
+    "GraftWindowAttention": (range(3, 4), window_attention.attention_outputs),
 }
 
 
@@ -90,6 +98,8 @@ def as_plugin(graph: Graph, node: Node) -> Plugin | None:
         raise Refusal("the type of its input is unknown")
     if dtype is not None and dtype not in DATA_TYPES and (plugin.op, dtype) != ("GraftPad", INT32):
         raise Refusal(f"its input is {dtype}, which the plugin does not take in TensorRT")
+    if dtype is not None and dtype == INT32 and graph.is_shape_derived(plugin.inputs[0]):
+        raise Refusal("it pads a shape, which TensorRT computes on the host")
     if max(len(tensor.shape or ()) for tensor in plugin.inputs) > MAX_PLUGIN_RANK:
         raise Refusal(f"it has more than TensorRT's {MAX_PLUGIN_RANK} dimensions")
     if len(plugin.attributes.get("axes", ())) >= MAX_PLUGIN_RANK and "size" in plugin.optional:
@@ -146,19 +156,23 @@ def legacy_note(graph: Graph, node: Node) -> str:
     )
 
 
-def _rewrite(graph: Graph, match: Match) -> None:
-    """Like `graft`, but for results that are unnamed or, beside float32 positions, widened."""
+def replace_with_plugin(graph: Graph, plugin: Plugin, outputs: Sequence[Tensor]) -> None:
+    """Like `add_plugin`, but an output may be unnamed, or narrower than float32 positions."""
     results, casts = [], []
-    for tensor, (dtype, shape) in zip(match.outputs, plugin_outputs(match.plugin), strict=True):
+    for tensor, (dtype, shape) in zip(outputs, plugin_outputs(plugin), strict=True):
         result = tensor
         if not tensor.name or (dtype is not None and dtype != (tensor.dtype or dtype)):
             result = graph.add_variable("result")
             result.dtype, result.shape = dtype, shape
             casts += [(result, tensor)] if tensor.name else []
         results.append(result)
-    add_plugin(graph, match.plugin, results)
+    add_plugin(graph, plugin, results)
     for result, tensor in casts:
         graph.add_node("Cast", [result], [tensor], {"to": element_type(tensor.dtype)})
+
+
+def _rewrite(graph: Graph, match: Match) -> None:
+    replace_with_plugin(graph, match.plugin, match.outputs)
 
 
 RULES = tuple(Rule(name, frozenset(ops), _check, _rewrite) for name, ops in _SPELLINGS.items())

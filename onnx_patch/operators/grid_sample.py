@@ -56,7 +56,7 @@ def _sampler(graph: Graph, node: Node, mode: str, padding_mode: str) -> Plugin:
 
 def _positions(graph: Graph, data: Tensor, grid: Tensor) -> Input:
     """The grid in float32, from before any Cast that rounded it to half precision."""
-    if grid.dtype == FLOAT32 or data.dtype == FLOAT64:
+    if grid.dtype == FLOAT32 or data.dtype in {FLOAT64}:
         return grid
     cast = graph.producer(grid)
     rounded = cast and cast.is_op("Cast") and grid.dtype in (FLOAT16, BFLOAT16)

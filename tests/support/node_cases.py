@@ -58,7 +58,7 @@ class NodeCase:
 @functools.cache
 def node_cases() -> tuple[NodeCase, ...]:
     # `collect_testcases` would generate the cases of every operator, which takes a minute.
-    np.random.seed(0)  # noqa: NPY002
+    np.random.seed(0)
     for op_type in PLUGINS:
         importlib.import_module(f"{registry.__name__}.{op_type.lower()}")
     cases = []

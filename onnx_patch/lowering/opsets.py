@@ -1,0 +1,61 @@
+"""Raising a model's opset without changing what it computes."""
+
+from __future__ import annotations
+
+import math
+
+import onnx
+from onnx import version_converter
+
+from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.exporting import export_model
+from onnx_patch.graph import Graph
+from onnx_patch.importing import import_model
+from onnx_patch.messages import copy_fields
+from onnx_patch.operators import is_foreign, normalise, replace_with_plugin
+from onnx_patch.operators.resize import is_legacy
+
+_LARGEST_INLINE_WEIGHT = 1024
+
+
+def raise_opset(graph: Graph, opset: int) -> Graph:
+    """The graph at a newer opset. Foreign nodes and old resizes come back as plugin nodes.
+
+    ONNX's converter knows nothing of the first, and changes the coordinates of the second.
+    """
+    for node in graph.nodes():
+        if not node.removed and (is_foreign(node) or is_legacy(graph, node)):
+            graph.work_at(node)
+            try:
+                plugin = normalise(graph, node)
+            except Refusal as refusal:
+                raise node.error(f"it cannot be moved to opset {opset}: {refusal}") from None
+            if plugin is not None:
+                replace_with_plugin(graph, plugin, node.outputs)
+    model = export_model(graph)
+    large = [w for w in model.graph.initializer if math.prod(w.dims) > _LARGEST_INLINE_WEIGHT]
+    try:
+        converted = version_converter.convert_version(_without(model, large), opset).graph
+    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as e:
+        raise ModelError(
+            f"lowering needs opset {opset}, and ONNX cannot convert the model from {graph.opset}: "
+            f"{str(e).strip()}. Export it at opset {opset} or newer"
+        ) from None
+    present = {weight.name for weight in model.graph.initializer}
+    model.graph.initializer.extend(w for w in converted.initializer if w.name not in present)
+    del model.graph.node[:]
+    model.graph.node.extend(converted.node)
+    next(entry for entry in model.opset_import if not entry.domain).version = opset
+    return import_model(model)
+
+
+def _without(model: onnx.ModelProto, weights: list[onnx.TensorProto]) -> onnx.ModelProto:
+    """A copy in which `weights` are inputs, so that it is quick to pass and under 2 GiB."""
+    light, names = onnx.ModelProto(), {weight.name for weight in weights}
+    copy_fields(model, light, skip=("graph",))
+    copy_fields(model.graph, light.graph, skip=("initializer",))
+    light.graph.initializer.extend(w for w in model.graph.initializer if w.name not in names)
+    light.graph.input.extend(
+        onnx.helper.make_tensor_value_info(w.name, w.data_type, list(w.dims)) for w in weights
+    )
+    return light
