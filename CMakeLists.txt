@@ -2,11 +2,22 @@ cmake_minimum_required(VERSION 3.25)
 
 include(cmake/FindNvcc.cmake)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Turing to Blackwell. The PTX serves the GPUs in between and after.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80 90a-real 100-real 120-real)
+  set(use_default_architectures ON)
 endif()
 
 project(trtgraft VERSION 0.1.0 LANGUAGES C CXX CUDA)
+
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
+  message(FATAL_ERROR "trtgraft needs nvcc 12 or later. With pip, TRTGRAFT_PYPI_NVCC=1 fetches one.")
+endif()
+if(use_default_architectures)
+  # Turing to Blackwell. The PTX of 80 serves the GPUs that are not listed.
+  set(architectures 75-real 80 90a-real)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND architectures 100-real 120-real)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "CUDA architectures" FORCE)
+endif()
 
 set(TRTGRAFT_OPERATORS resize pad grid_sample correlation deform_conv window_attention
     CACHE STRING "The folders of plugins/ops to build")

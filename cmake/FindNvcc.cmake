@@ -1,4 +1,4 @@
-# Falls back on the nvcc of NVIDIA's Python packages when the machine has none.
+# CMake looks only on the PATH. For a Python build, backend.py brings nvcc when there is none.
 if(DEFINED CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
   return()
 endif()
