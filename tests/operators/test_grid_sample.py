@@ -1,9 +1,11 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
 
 import trtgraft
 
@@ -117,6 +119,18 @@ def test_resampler_and_its_gradients(device, points, channels):
     actual, _ = run("GraftResamplerGrad", [data, warp, grad.float()], {})
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("attributes", [s for s in SETTINGS if s["mode"] == "nearest"], ids=label)
+def test_nearest_ties_follow_onnx_or_pytorch(attributes):
+    x, grid = make((1, 1, 4, 8), (20, 20), torch.float32, spread=3)
+    grid = (grid * 16).round() / 16
+    node = onnx.helper.make_node("GridSample", ["x", "grid"], ["y"], **attributes)
+    (expected,) = ReferenceEvaluator(node).run(None, {"x": x.numpy(), "grid": grid.numpy()})
+    (y,), _ = run("GraftGridSample", [x, grid], attributes)
+    assert np.array_equal(y.numpy(), expected)
+    (y,), _ = run("GraftGridSample", [x, grid], {**attributes, "nearest_ties": "pytorch"})
+    assert torch.equal(y.double(), reference(x, grid, **attributes))
 
 
 def test_resampler_fades_to_zero_outside():

@@ -8,6 +8,8 @@ namespace trtgraft::grid_sample {
 
 enum class Mode { kLinear, kNearest, kCubic };
 enum class Padding { kZeros, kBorder, kReflection };
+// ONNX rounds a position and then reflects it, and PyTorch reflects first. Only ties differ.
+enum class NearestTies { kOnnx, kPyTorch };
 
 struct Sampling {
   Mode mode = Mode::kLinear;
@@ -15,6 +17,7 @@ struct Sampling {
   bool align_corners = false;
   // The grid runs from -1 to 1. Otherwise it holds pixel positions, as the resampler's does.
   bool normalized = true;
+  NearestTies ties = NearestTies::kOnnx;
 };
 
 // GridSample and Resampler in one form. x is (N, C, two or three spatial axes), grid is
@@ -95,6 +98,7 @@ GRAFT_HD AxisTaps<A, Index, kTaps> axis_taps(A coordinate, Index size, const Sam
     position = product(coordinate + 1, slope) - (sampling.align_corners ? A(0) : A(0.5));
   }
   if (sampling.padding == Padding::kReflection) {
+    if (kTaps == 1 && sampling.ties == NearestTies::kOnnx) position = std::rint(position);
     position = reflect(position, extent, sampling.align_corners, slope);
   }
   // Past these bounds the result is constant. They also keep NaN and huge values from the cast.

@@ -16,7 +16,8 @@ struct GridSampleSpelling {
   static Sampling read(AttributeReader& attributes) {
     return {attributes.choice<Mode>("mode", {"linear", "nearest", "cubic"}),
             attributes.choice<Padding>("padding_mode", {"zeros", "border", "reflection"}),
-            attributes.flag("align_corners")};
+            attributes.flag("align_corners"), true,
+            attributes.choice<NearestTies>("nearest_ties", {"onnxruntime", "pytorch"})};
   }
 
   static Status infer(const Shape& x, const Shape& grid, Shape& y) {

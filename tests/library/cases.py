@@ -1,0 +1,56 @@
+"""One valid call of each operator, with as many of its attributes and inputs as go together."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+IMAGE = (2, 12, 9, 10)
+RESIZE = {"axes": [2, 3], "mode": "linear", "coordinate_transformation_mode": "align_corners"}
+PAD = {"axes": [2, 3], "pads": [1, 2, 3, -1], "mode": "reflect"}
+SAMPLE = {"mode": "cubic", "padding_mode": "reflection", "align_corners": 1}
+CORRELATION = {"max_displacement": 2, "pad": 2, "stride2": 1, "reduction": "sum"}
+DEFORM = {"strides": [2, 1], "pads": [1, 0, 1, 0], "group": 2, "offset_group": 3}
+WEIGHT, OFFSET, MASK, CONVOLVED = (4, 6, 3, 3), (2, 54, 5, 8), (2, 27, 5, 8), (2, 4, 5, 8)
+
+
+class Case(NamedTuple):
+    attributes: dict
+    shapes: list
+    # Inputs that stay float32 whatever the data's type.
+    float32: tuple = ()
+
+    def inputs(self, dtype=np.float32, shapes=None):
+        """The same values in every release and with every NumPy."""
+        return [
+            np.sin(np.arange(np.prod(shape)) * (0.37 + index))
+            .reshape(shape)
+            .astype(np.float32 if index in self.float32 else dtype)
+            for index, shape in enumerate(shapes or self.shapes)
+        ]
+
+
+CASES = {
+    "GraftResize": Case(
+        {**RESIZE, "optional_inputs": "size,addend"}, [IMAGE, (0, 13, 7), (2, 12, 13, 7)], (1,)
+    ),
+    "GraftResizeArgMax": Case({**RESIZE, "scales": [2.0, 1.5], "keepdims": 0}, [IMAGE]),
+    "GraftResizeConcat": Case({"mode": "linear", "sizes": [11, 12]}, [IMAGE, (2, 5, 3, 4)]),
+    "GraftResizeGrad": Case(RESIZE, [(2, 12, 13, 7), IMAGE]),
+    "GraftPad": Case(PAD, [IMAGE]),
+    "GraftPadGrad": Case(PAD, [(2, 12, 13, 11), IMAGE]),
+    "GraftGridSample": Case(SAMPLE, [IMAGE, (2, 5, 6, 2)], (1,)),
+    "GraftGridSampleGrad": Case(SAMPLE, [IMAGE, (2, 5, 6, 2), (2, 12, 5, 6)], (1,)),
+    "GraftResampler": Case({}, [IMAGE, (2, 7, 2)], (1,)),
+    "GraftResamplerGrad": Case({}, [IMAGE, (2, 7, 2), (2, 7, 10)], (1,)),
+    "GraftCorrelation": Case(
+        {**CORRELATION, "activation": "leaky_relu", "alpha": 0.125}, [IMAGE, IMAGE]
+    ),
+    "GraftCorrelationGrad": Case(CORRELATION, [IMAGE, IMAGE, (2, 25, 9, 10)]),
+    "GraftDeformConv": Case(
+        {**DEFORM, "activation": "relu", "optional_inputs": "bias,mask"},
+        [IMAGE, WEIGHT, OFFSET, (4,), MASK],
+    ),
+    "GraftDeformConvGrad": Case(
+        {**DEFORM, "optional_inputs": "mask"}, [IMAGE, WEIGHT, OFFSET, CONVOLVED, MASK]
+    ),
+}
