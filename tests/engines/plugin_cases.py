@@ -176,6 +176,12 @@ def deform_conv_gradient(w):
     return w.plugin("GraftDeformConvGrad", *inputs, optional_inputs="mask", outputs=5, **DEFORM)
 
 
+@case
+def window_attention(w):
+    inputs = w.input("qkv", ("n", "h", "w", 192)), w.weight(4, 2, 16, 16), w.weight(192)
+    return w.plugin("GraftWindowAttention", *inputs, window=[4, 4], shift=[2, 2], scale=0.2)
+
+
 def between_convolutions(name, channels):
     """A plugin named "plugin" after a Conv named "before", and before one named "after"."""
     w = Writer()

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from onnx_patch import patch
 from tests.engines.models import LARGEST, SMALLEST, USUAL, assert_close, engine, on_cpu
 from tests.engines.plugin_cases import BETWEEN_CONVOLUTIONS, CASES, between_convolutions, written
 from tests.support.node_cases import node_cases
@@ -38,6 +39,7 @@ def test_carriers_work_in_a_static_engine(name):
 @pytest.mark.parametrize("case", node_cases(), ids=lambda case: case.name)
 def test_onnx_node_case(case):
     case = case.frozen()
+    assert case.plugin in [node.op_type for node in patch(case.model, "all").model.graph.node]
     with engine(case.model, plugins="all") as session:
         case.check(session.run(case.feeds))
 
@@ -52,7 +54,7 @@ def test_no_layout_copy_between_fp16_convolutions(name, timings):
     writer, sizes = between_convolutions(name, 64), {"n": 2, "h": 96, "w": 96}
     model, feeds = writer.model(sizes), writer.feeds(sizes)
     with engine(model, precision="fp16", optimization_level=2, timing_cache=timings) as session:
-        assert_close(session.run(feeds), on_cpu(model, feeds), 1e-2)
+        assert_close(session.run(feeds), on_cpu(model, feeds, plugins="none"), 1e-2)
         layers = [layer for layer, _ in session.layer_times(feeds)]
     assert any("plugin" in layer for layer in layers)
     assert not list(filter(COPY_BESIDE_THE_PLUGIN.search, layers)), layers
@@ -66,4 +68,4 @@ def test_channel_counts_that_need_padding(name, precision, tolerance, timings):
     with engine(model, precision=precision, optimization_level=1, timing_cache=timings) as session:
         # Leaves NaN all over the scratch memory, where a plugin's padding channels will lie.
         session.run({key: np.full_like(x, np.nan) for key, x in feeds.items()})
-        assert_close(session.run(feeds), on_cpu(model, feeds), tolerance)
+        assert_close(session.run(feeds), on_cpu(model, feeds, plugins="none"), tolerance)

@@ -27,8 +27,6 @@ from trtgraft.errors import BuildError, InputError, MissingError
 from trtgraft.hosts import Host, find_host, load_plugins
 
 _PARSER_ERRORS_SHOWN = 4
-# By value, since 8.6.0 and 8.6.1 give the flag different names.
-_NATIVE_INSTANCE_NORM = 0
 
 
 @dataclass(frozen=True)
@@ -120,9 +118,6 @@ def _parse(host: Host, builder: Any, model: onnx.ModelProto) -> Any:
         flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     network = builder.create_network(flags)
     parser = trt.OnnxParser(network, host.log.logger)
-    if host.is_8_6:
-        # Otherwise InstanceNormalization becomes a plugin of NVIDIA's that needs cuDNN.
-        parser.set_flag(trt.OnnxParserFlag(_NATIVE_INSTANCE_NORM))
     started = time.monotonic()
     with serialised(model) as source:
         parse = parser.parse if isinstance(source, bytes) else parser.parse_from_file

@@ -28,7 +28,7 @@ def as_model(source: ModelSource) -> onnx.ModelProto:
         return source
     if isinstance(source, str | os.PathLike):
         return onnx_patch.load(source)
-    raise InputError(f"Expected an ONNX model or its path, not a {type(source).__name__}.")
+    raise InputError(f"Expected an ONNX model or its path, not {type(source).__name__}.")
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

@@ -60,10 +60,7 @@ def adapt_to_8_6(model: onnx.ModelProto) -> onnx.ModelProto:
         composites.add("GroupNormalization")
     used = {node.op_type for node in all_nodes(model.graph) if node.domain in STANDARD_DOMAINS}
     if used & composites:
-        selected = [("", name) for name in used & composites]
-        model = onnx.inliner.inline_selected_functions(
-            _with_types(model), selected, inline_schema_functions=True
-        )
+        model = _expanded(model, sorted(used & composites))
     if used & (composites | {"CastLike", "Split"}):
         model = _with_types(model)
     editor = _Editor(model)
@@ -71,6 +68,24 @@ def adapt_to_8_6(model: onnx.ModelProto) -> onnx.ModelProto:
     for graph in reversed(list(all_graphs(model.graph))):
         editor.rewrite(graph)
     return model
+
+
+def _expanded(model: onnx.ModelProto, op_types: list[str]) -> onnx.ModelProto:
+    typed = _with_types(model)
+    # The inliner looks for types among the declarations alone.
+    for graph in all_graphs(typed.graph):
+        graph.value_info.extend(
+            helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            for tensor in graph.initializer
+        )
+    selected = [("", op_type) for op_type in op_types]
+    try:
+        return onnx.inliner.inline_selected_functions(typed, selected, inline_schema_functions=True)
+    except (RuntimeError, ValueError, EncodeError) as error:
+        raise BuildError(
+            f"TensorRT 8.6 lacks {', '.join(op_types)}, and spelling that out failed ({error}). "
+            "Use TensorRT 10 or newer, or export the model with opset 17."
+        ) from error
 
 
 def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -222,6 +237,13 @@ def _mend_layer_norm(node: NodeProto, editor: _Editor) -> None:
         node.input.append(editor.add("Constant", value=numpy_helper.from_array(zeros)))
 
 
+def _mend_instance_norm(node: NodeProto, editor: _Editor) -> None:
+    """The parser would use a plugin that needs cuDNN. One group per channel is a native layer."""
+    if node.input[1] in editor.constants:
+        (channels,) = editor.constants[node.input[1]].dims
+        _become(node, "GroupNormalization", *node.input, num_groups=channels, **attributes(node))
+
+
 def _mend_trilu(node: NodeProto, editor: _Editor) -> None:
     """The parser's default is the lower triangle, and ONNX's the upper."""
     set_attribute(node, "upper", attributes(node).get("upper", 1))
@@ -240,6 +262,7 @@ def _mend_pad(node: NodeProto, editor: _Editor) -> None:
 _MENDS: dict[str, Callable[[NodeProto, _Editor], None]] = {
     "CastLike": _mend_cast_like,
     "GridSample": _mend_grid_sample,
+    "InstanceNormalization": _mend_instance_norm,
     "LayerNormalization": _mend_layer_norm,
     "Pad": _mend_pad,
     "Reduce": _mend_reduce,

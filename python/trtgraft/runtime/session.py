@@ -23,7 +23,8 @@ from trtgraft.runtime.engine import Engine, runnable_host
 from trtgraft.runtime.gpu import GpuRunner
 from trtgraft.runtime.specs import TensorSpec, in_order
 
-_PLAN_MAGIC = (b"ftrt", b"ptrt")
+# A plan starts with a letter that differs by host, and then these.
+_PLAN_MAGIC = b"trt"
 _PLAN_SUFFIXES = (".engine", ".plan", ".trt")
 _SECONDS_TO_WAIT_AT_EXIT = 5.0
 
@@ -32,7 +33,7 @@ def is_engine_file(path: str | os.PathLike[str]) -> bool:
     """Whether a file is a TensorRT engine rather than an ONNX model."""
     try:
         with Path(path).open("rb") as file:
-            return file.read(4) in _PLAN_MAGIC or Path(path).suffix in _PLAN_SUFFIXES
+            return file.read(4)[1:] == _PLAN_MAGIC or Path(path).suffix in _PLAN_SUFFIXES
     except OSError as error:
         raise InputError(f"Cannot read {os.fspath(path)}: {error.strerror}.") from error
 
@@ -148,7 +149,7 @@ def _build(model: onnx.ModelProto, options: BuildOptions, progress: Progress | N
 def _open_plan(
     plan: bytes, label: str, device: str, options: BuildOptions, allow_host_code: bool
 ) -> GpuRunner:
-    if not plan.startswith(_PLAN_MAGIC):
+    if plan[1:4] != _PLAN_MAGIC:
         raise InputError(f"Cannot open {label}: it does not start as a TensorRT engine does.")
     if device == "cpu":
         raise InputError(f"Cannot run {label} on the CPU: only ONNX models run there.")

@@ -1,0 +1,68 @@
+"""The rewrites for TensorRT 8.6 keep a model's meaning."""
+
+import numpy as np
+import pytest
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+from tests.engines import opset_cases
+from tests.engines.models import LARGEST, USUAL, Writer, assert_close, on_cpu
+from trtgraft import BuildError
+from trtgraft.building.graphs import all_nodes, attributes
+from trtgraft.building.old_parser import adapt_to_8_6
+from trtgraft.runtime.reference import open_onnxruntime
+
+
+def test_only_old_spellings_remain():
+    nodes = adapt_to_8_6(opset_cases.written().model()).graph.node
+    assert not {"Gelu", "Mish", "CastLike", "InstanceNormalization"} & {n.op_type for n in nodes}
+    unread = {"start", "end", "num_outputs", "noop_with_empty_axes", "value_ints", "value_float"}
+    assert not unread & {name for node in nodes for name in attributes(node)}
+    assert all(len(node.input) == 1 for node in nodes if node.op_type.startswith("Reduce"))
+    assert all(len(node.input) == 3 for node in nodes if node.op_type == "LayerNormalization")
+    assert [attributes(node) for node in nodes if node.op_type == "Trilu"] == [{"upper": 1}]
+
+
+@pytest.mark.parametrize("sizes", [USUAL, LARGEST], ids=["even", "odd"])
+def test_the_meaning_is_kept(sizes):
+    writer = opset_cases.written()
+    adapted, feeds = adapt_to_8_6(writer.model()), writer.feeds(sizes)
+    # The parser reads `axes` attributes at any opset, and ONNX Runtime does not.
+    for node in adapted.graph.node:
+        if node.op_type.startswith("Reduce") and "axes" in attributes(node):
+            axes = attributes(node)["axes"]
+            adapted.graph.initializer.append(helper.make_tensor(node.name, 7, [len(axes)], axes))
+            node.input.append(node.name)
+            node.attribute.remove(next(each for each in node.attribute if each.name == "axes"))
+    actual = dict(zip(writer.outputs, open_onnxruntime(adapted).run(None, feeds), strict=True))
+    assert_close(actual, on_cpu(writer.model(), feeds, plugins="none"))
+
+
+def test_subgraphs_are_rewritten():
+    w = Writer(np.int64, opset=18)
+    x, condition = w.input("x", (2, 3, 4)), w.input("c", (), dtype=bool)
+    tail = helper.make_node("Shape", [x], ["tail"], start=1)
+    branch = helper.make_graph(
+        [tail], "branch", [], [helper.make_tensor_value_info("tail", 7, [2])]
+    )
+    w.output(w.node("If", condition, then_branch=branch, else_branch=branch))
+    adapted = adapt_to_8_6(w.model())
+    assert not any("start" in attributes(node) for node in all_nodes(adapted.graph))
+    assert ReferenceEvaluator(adapted).run(None, w.feeds())[0].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "settings", "message"),
+    [
+        ("ScatterND", 3, {"reduction": "add"}, "reduction=add of ScatterND node 'culprit'"),
+        ("ReduceMean", 2, {}, "computed axes of ReduceMean node 'culprit'"),
+        ("Resize", 3, {"antialias": 1}, "antialias=1 of Resize"),
+        ("Pad", 4, {}, "the axes of Pad"),
+    ],
+)
+def test_what_cannot_be_mended_is_refused_by_name(op_type, inputs, settings, message):
+    w = Writer(opset=18)
+    names = [w.input(f"x{index}", (2,)) for index in range(inputs)]
+    w.output(w.node(op_type, *names, name="culprit", **settings))
+    with pytest.raises(BuildError, match=message):
+        adapt_to_8_6(w.model())

@@ -1,0 +1,167 @@
+"""Real engines from TensorRT-RTX, which needs no GPU. They are built, and not run."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import trtgraft
+from tests.engines import opset_cases
+from tests.engines.models import USUAL, Writer
+from tests.engines.plugin_cases import BETWEEN_CONVOLUTIONS, CASES, between_convolutions, written
+from trtgraft import BuildError, InputError
+from trtgraft._library import operator_names
+from trtgraft.building import BuildOptions, build_bytes, graphs
+from trtgraft.runtime import is_engine_file
+from trtgraft.runtime.engine import holds_host_code
+
+pytestmark = pytest.mark.rtx
+
+
+def choose_rtx():
+    os.environ["TRTGRAFT_HOST"] = "rtx"
+
+
+@pytest.fixture(scope="module")
+def in_rtx():
+    """Calls a function in a process that holds TensorRT-RTX and no other host."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, choose_rtx) as process:
+        yield lambda function, *args, **keywords: process.submit(
+            function, *args, **keywords
+        ).result()
+
+
+def plan_of(model, **options):
+    return build_bytes(model, BuildOptions(**options))[0]
+
+
+def plugin_of(writer):
+    return next(node.op_type for node in writer.nodes if graphs.is_plugin(node)).encode()
+
+
+def test_the_cases_cover_every_plugin():
+    assert {plugin_of(written(name)).decode() for name in CASES} == set(operator_names())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("name", CASES)
+def test_every_plugin_builds_with_dynamic_shapes(in_rtx, name, dtype):
+    writer = written(name, dtype)
+    assert plugin_of(writer) in in_rtx(plan_of, writer.model(), **writer.profile())
+
+
+@pytest.mark.parametrize("name", BETWEEN_CONVOLUTIONS)
+def test_precision_converts_the_graph(in_rtx, name):
+    writer = between_convolutions(name, 21)
+    full, half = (in_rtx(plan_of, writer.model(USUAL), precision=p) for p in ("fp32", "fp16"))
+    assert plugin_of(writer) in half
+    first_weights = onnx.numpy_helper.to_array(writer.weights[0])
+    assert first_weights.flat[0].tobytes() in full
+    assert first_weights.flat[0].tobytes() not in half
+
+
+def standard_model():
+    w = Writer(opset=20)
+    x = w.conv(w.input("x", ("n", 3, 16, 16)), 3, 8)
+    return w.output(w.node("GridSample", x, w.input("grid", ("n", 4, 4, 2)), name="warp")).model()
+
+
+def test_build_writes_an_engine_and_reports(in_rtx, tmp_path):
+    shapes = {"min_shapes": {"x": (1, 3, 16, 16)}, "max_shapes": {"x": (4, 3, 16, 16)}}
+    result = in_rtx(trtgraft.build, standard_model(), tmp_path / "un modèle.bin", **shapes)
+    assert list(tmp_path.iterdir()) == [result.path] and is_engine_file(result.path)
+    assert [(e.node, e.plugin) for e in result.report.entries] == [("warp", "GraftGridSample")]
+    assert result.profile["grid"][2] == (4, 4, 4, 2)
+
+
+def test_no_plugins_means_tensorrt_alone(in_rtx):
+    assert b"Graft" not in in_rtx(plan_of, standard_model(), plugins="none")
+
+
+def test_recent_opsets_build(in_rtx):
+    writer = opset_cases.written()
+    assert in_rtx(plan_of, writer.model(), **writer.profile())
+
+
+def test_only_an_embedded_library_is_host_code(in_rtx):
+    assert not holds_host_code(in_rtx(plan_of, standard_model()))
+    assert holds_host_code(in_rtx(plan_of, standard_model(), embed_plugins=True))
+
+
+def test_an_input_with_no_declared_shape(in_rtx):
+    w = Writer()
+    model = w.output(w.conv(w.input("x", None), 3, 4)).model()
+    assert in_rtx(plan_of, model, min_shapes={"x": (1, 3, 8, 8)}, max_shapes={"x": (2, 3, 9, 9)})
+
+
+def test_one_axis_name_for_different_extents(in_rtx):
+    w = Writer()
+    w.output(w.node("Concat", w.input("a", ("n",)), w.input("b", ("n",)), axis=0))
+    assert in_rtx(plan_of, w.model(), opt_shapes={"a": (2,), "b": (5,)})
+
+
+def test_an_input_that_holds_a_shape(in_rtx):
+    w = Writer()
+    w.output(w.node("Expand", w.input("x", (1, 1)), w.input("size", (2,), dtype=np.int64)))
+    with pytest.raises(InputError, match="values of input 'size'"):
+        in_rtx(plan_of, w.model())
+    assert in_rtx(plan_of, w.model(), min_shapes={"size": (1, 1)}, max_shapes={"size": (8, 8)})
+
+
+def plan_through_a_file(model):
+    limit, graphs._LARGEST_MESSAGE = graphs._LARGEST_MESSAGE, 0
+    try:
+        return plan_of(model)
+    finally:
+        graphs._LARGEST_MESSAGE = limit
+
+
+def test_a_model_too_large_for_one_message(in_rtx):
+    assert b"GraftGridSample" in in_rtx(plan_through_a_file, standard_model())
+
+
+def test_a_failed_build_names_the_node_and_keeps_the_old_engine(in_rtx, tmp_path):
+    w = Writer()
+    w.output(w.node("Mystery", w.input("x", (2,)), domain="com.example", name="culprit"))
+    (path := tmp_path / "model.engine").write_bytes(b"earlier")
+    with pytest.raises(BuildError, match="Mystery node 'culprit'"):
+        in_rtx(trtgraft.build, w.model(), path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"earlier"
+
+
+def test_a_profile_that_the_model_cannot_take(in_rtx):
+    w = Writer()
+    w.output(w.node("Reshape", w.input("x", ("n",)), w.constant([2, 3])))
+    with pytest.raises(BuildError, match=r"(?is)could not build.*reshape"):
+        in_rtx(plan_of, w.model(), opt_shapes={"x": (5,)})
+
+
+def reports_until_interrupted(path):
+    reports = []
+
+    def progress(description, fraction):
+        reports.append(description)
+        if len(reports) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        trtgraft.build(standard_model(), path, progress=progress)
+    return reports
+
+
+def test_an_interrupted_build_leaves_nothing(in_rtx, tmp_path):
+    reports = in_rtx(reports_until_interrupted, tmp_path / "model.engine")
+    assert reports[:2] == ["Patching the model", "Parsing the model"]
+    assert not list(tmp_path.iterdir())
+    assert in_rtx(plan_of, standard_model())
+
+
+@pytest.mark.parametrize(("name", "message"), [(".", "is a folder"), ("no/x", "does not exist")])
+def test_a_bad_output_fails_before_the_build(tmp_path, name, message):
+    with pytest.raises(InputError, match=message):
+        trtgraft.build(standard_model(), tmp_path / name)
