@@ -73,6 +73,8 @@ def _alternatives(options: BuildOptions, trials: list[Trial]) -> Iterator[tuple[
     for rule in dict.fromkeys(entry.rule for entry in leader().report.entries if entry.replaced):
         base = leader()
         yield f"{base.name} --keep {rule}", replace(base.options, keep=(*base.options.keep, rule))
+    base = leader()
+    yield f"{base.name} --no-fuse", replace(base.options, fuse=False)
 
 
 class _Contest:

@@ -49,7 +49,7 @@ def test_a_wrong_operator_fails(mistake, precision):
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 1e3])
 def test_rounding_passes_only_at_its_own_precision(scale):
     exact = VALUES * np.float32(scale)
-    rounded = exact.astype(np.float16).astype(np.float32)
+    rounded = exact.astype(np.float16) * np.float16(3) / np.float16(3)
     assert check_output("y", exact, rounded, FP16)
     assert not check_output("y", exact, rounded, FP32)
 

@@ -37,8 +37,8 @@ def _walk_through(folder: Path) -> None:
     except MissingError as error:
         cannot_build = cannot_run = str(error)
 
-    _step("patch", model, "-o", folder / "demo.patched.onnx")
     if cannot_build:
+        _step("patch", model, "-o", folder / "demo.patched.onnx")
         _step("compare", model, "--device", "cpu")
         raise MissingError(
             f"no engine was built or run: {cannot_build.rstrip('.')}. See `trtgraft doctor`."
