@@ -338,13 +338,13 @@ def measure(flags: argparse.Namespace, work: Path, pool: Pool) -> Iterator[tuple
 def main() -> None:
     flags = parse_flags()
     results = {}
+    # The baseline and the clients get the same allocator settings as the server.
+    keep_freed_memory()
     # The clients fork before this process touches CUDA.
     with (
         multiprocessing.get_context("fork").Pool(flags.clients) as pool,
         tempfile.TemporaryDirectory() as scratch,
     ):
-        # The baseline gets the same allocator settings as the server.
-        keep_freed_memory()
         work = flags.work or Path(scratch)
         work.mkdir(parents=True, exist_ok=True)
         for phase, figures in measure(flags, work, pool):

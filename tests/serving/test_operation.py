@@ -78,16 +78,20 @@ def test_the_body_limit_holds_for_every_way_of_sending() -> None:
             assert_array_equal(client.infer("up", inputs({"x": X})).as_numpy("y"), upsampled(X))
 
 
-def test_a_client_that_leaves_gives_its_place_back() -> None:
+@pytest.mark.parametrize("sent", [b"", b"{"])
+def test_a_client_that_leaves_gives_its_place_back(sent: bytes) -> None:
     with running(max_queue=1) as server:
-        with server.announced(100):
+        with server.announced(100) as connection:
+            connection.send(sent)
             server.await_pending(1)
         server.await_pending(0)
         assert_array_equal(server.infer({"x": X}).as_numpy("y"), upsampled(X))
 
 
-def test_a_stalled_upload_gives_its_place_back() -> None:
-    with running(body_seconds=0.05) as server, server.announced(100) as connection:
+@pytest.mark.parametrize("sent", [b"", b"{"])
+def test_a_stalled_upload_gives_its_place_back(sent: bytes) -> None:
+    with running(body_seconds=0.2) as server, server.announced(100) as connection:
+        connection.send(sent)
         assert connection.getresponse().status == 408
         assert server.metric("trtgraft_pending_requests") == 0
 

@@ -14,7 +14,7 @@ from trtgraft.errors import InputError, MissingError
 from trtgraft.serving.settings import Settings
 
 _TOKEN_VARIABLE = "TRTGRAFT_TOKEN"
-_EXTRA_MODULES = ("fastapi", "prometheus_client", "starlette", "uvicorn")
+_EXTRA_MODULES = ("fastapi", "httptools", "prometheus_client", "starlette", "uvicorn")
 
 
 class Batching(str, Enum):

@@ -6,8 +6,9 @@ from http import HTTPStatus
 
 import numpy as np
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
+from trtgraft.serving.connection import READ_REST
 from trtgraft.serving.refusal import RequestError, quoted
 
 _ALIGNMENT = 64
@@ -17,7 +18,9 @@ _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 class Body:
     """A body that has been announced. Making one refuses it, if its headers are enough to."""
 
-    def __init__(self, headers: dict[bytes, bytes], limit: int) -> None:
+    def __init__(self, scope: Scope, limit: int) -> None:
+        headers = dict(scope["headers"])
+        self._read_rest = scope[READ_REST]
         self._limit = limit
         self._length = _length_header(headers, "Content-Length")
         self.header_length = _length_header(headers, "Inference-Header-Content-Length")
@@ -60,12 +63,13 @@ class Body:
     async def _receive(self, receive: Receive) -> memoryview:
         if self._length is None:
             return await self._receive_chunked(receive)
-        buffer, filled, more = self._allocate(self._length), 0, True
-        while more:
-            chunk, more = await _next_chunk(receive)
-            buffer[filled : filled + len(chunk)] = chunk
-            filled += len(chunk)
-        return buffer[:filled]
+        chunk, more = await _next_chunk(receive)
+        if not more:
+            return memoryview(chunk)
+        buffer = self._allocate(self._length)
+        buffer[: len(chunk)] = chunk
+        await self._read_rest(buffer[len(chunk) :])
+        return buffer
 
     async def _receive_chunked(self, receive: Receive) -> memoryview:
         buffer, more = bytearray(), True

@@ -59,7 +59,7 @@ async def _answer(models: Models, model: Model, scope: Scope, receive: Receive) 
             f"the server needs a restart after a fatal CUDA error: {models.fatal_error}",
             HTTPStatus.SERVICE_UNAVAILABLE,
         )
-    body = Body(dict(scope["headers"]), settings.max_body_bytes)
+    body = Body(scope, settings.max_body_bytes)
     # A request takes its place before its body is read, so the queue bounds memory too.
     if model.pending >= settings.max_queue:
         raise RequestError(

@@ -105,7 +105,8 @@ class Codec:
 
     def encode(self, request: Request, results: Tensors) -> Response:
         """Binary outputs are views of ``results``."""
-        entries, binary = [], []
+        entries: list[dict[str, Any]] = []
+        binary = []
         for name, as_binary in request.outputs.items():
             array = results[name]
             entry = {"name": name, "datatype": self._outputs[name], "shape": array.shape}

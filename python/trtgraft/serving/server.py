@@ -13,6 +13,7 @@ import uvicorn
 
 from trtgraft.errors import InputError
 from trtgraft.serving.app import App
+from trtgraft.serving.connection import Connection
 from trtgraft.serving.models import Models, Opener
 from trtgraft.serving.settings import Settings
 
@@ -35,6 +36,7 @@ class Server:
             uvicorn.Config(
                 App(self._models),
                 interface="asgi3",
+                http=Connection,
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -15,6 +15,7 @@ Tensors = dict[str, Array]
 
 _LARGEST_EXTENT = 2**31 - 1
 _MOST_AXES = 32
+_JSON_TYPES_BY_KIND: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}}
 
 
 class Input:
@@ -83,7 +84,7 @@ class Input:
             if values and all(type(row) is list for row in values):
                 values = [value for row in values for value in row]
         # NumPy would quietly truncate 1.5, parse "1" and read null as NaN.
-        allowed = {"b": {bool}, "i": {int}, "u": {int}}.get(self.dtype.kind, {int, float})
+        allowed = _JSON_TYPES_BY_KIND.get(self.dtype.kind, {int, float})
         if not set(map(type, values)) <= allowed:
             stray = next(value for value in values if type(value) not in allowed)
             raise self.error(f"holds {quoted(stray)}, which is not {self.datatype}")

@@ -1,0 +1,76 @@
+"""Uvicorn's HTTP/1.1 connection, able to read a large body straight into its final place.
+
+Through ASGI every byte is copied five times on the event loop, which limits the server to
+fewer images a second than a GPU can take.
+"""
+
+import asyncio
+
+import httptools
+from starlette.requests import ClientDisconnect
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+READ_REST = "trtgraft.read_rest"
+"""The key in a request's scope for `Connection.read_rest`."""
+
+
+class Connection(HttpToolsProtocol):
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope[READ_REST] = self.read_rest  # type: ignore[literal-required]
+
+    async def read_rest(self, target: memoryview) -> None:
+        """Fills ``target`` with exactly the part of a Content-Length body that is still to come.
+
+        Call it straight after ``receive`` has said that there is more, with no await between.
+        """
+        reader = _Reader(self, target)
+        self.hand_to(reader)
+        try:
+            await reader.finished
+        except asyncio.CancelledError:
+            # The parser has lost its place in the body, so only a reply can follow.
+            self.flow.pause_reading()
+            self.transport.set_protocol(self)
+            self.cycle.keep_alive = False
+            raise
+
+    def hand_to(self, protocol: asyncio.BaseProtocol) -> None:
+        # uvloop chooses between its two ways of reading when reading starts.
+        self.flow.pause_reading()
+        self.transport.set_protocol(protocol)
+        self.flow.resume_reading()
+
+    def end_body(self) -> None:
+        # The old parser still waits for the bytes that went round it.
+        self.parser = httptools.HttpRequestParser(self)
+        self.on_message_complete()
+        self.hand_to(self)
+
+
+class _Reader(asyncio.BufferedProtocol):
+    def __init__(self, connection: Connection, target: memoryview) -> None:
+        self.finished: asyncio.Future[None] = connection.loop.create_future()
+        self._connection = connection
+        self._unfilled = target
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._unfilled
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._unfilled = self._unfilled[nbytes:]
+        if not self._unfilled:
+            self._connection.end_body()
+            if not self.finished.done():
+                self.finished.set_result(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.connection_lost(exc)
+        if not self.finished.done():
+            self.finished.set_exception(ClientDisconnect())
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()
