@@ -58,7 +58,7 @@ def resize_fault(plugin: Plugin) -> str | None:
     if coordinates not in _KNOWN_COORDINATES:
         return f"TensorRT lacks the coordinate mode {coordinates}"
     shape, limit = plugin.inputs[0].shape, _INNERMOST_AXES[mode]
-    if shape is not None and min(settings["axes"]) < len(shape) - limit:
+    if shape is not None and any(a < len(shape) - limit for a in resize.changed_axes(plugin)):
         return f"TensorRT resizes only the last {limit} axes in {mode} mode"
     if coordinates != "align_corners" and has_fractional_extent(plugin):
         return "TensorRT takes coordinates from the rounded output size, not from the scales"

@@ -32,8 +32,6 @@ _SIGNATURES = {
     b"\x80\x04": "a pickle, such as a PyTorch checkpoint: export it with torch.onnx.export",
     b"\x89HDF": "an HDF5 file, such as a Keras model: convert it with tf2onnx",
     b"\x1f\x8b": "compressed with gzip: unpack it first",
-    b"ptrt": "a TensorRT engine, not an ONNX model",
-    b"ftrt": "a TensorRT engine, not an ONNX model",
     b"<!DOCTYPE": "a web page: download the raw file",
     b"<!doctype": "a web page: download the raw file",
     b"<html": "a web page: download the raw file",
@@ -109,6 +107,8 @@ def _parse(path: Path) -> onnx.ModelProto:
     for signature, description in _SIGNATURES.items():
         if content[:64].lstrip().startswith(signature):
             raise ModelError(f"{path} is {description}")
+    if content[:1].isalpha() and content[1:4] == b"trt":
+        raise ModelError(f"{path} is a TensorRT engine, not an ONNX model")
     if content[8:10] == b'{"':
         raise ModelError(f"{path} holds safetensors weights, not an ONNX model")
     try:

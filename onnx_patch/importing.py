@@ -20,7 +20,7 @@ from onnx import AttributeProto
 from onnx_patch.errors import ModelError
 from onnx_patch.graph import Graph
 from onnx_patch.inference import infer_graph, infer_node
-from onnx_patch.ir import FORMAT_KEY, FORMAT_VERSION, Node, Scope, StoredValues, Tensor
+from onnx_patch.ir import FORMAT_KEY, FORMAT_VERSION, Node, Scope, StoredValues, Tensor, numpy_type
 from onnx_patch.limits import MAX_NESTING, MAX_NODES
 
 _OLDEST_OPSET = 7
@@ -115,7 +115,9 @@ class _Importer:
         for sparse in proto.sparse_initializer:
             copy = onnx.SparseTensorProto()
             copy.CopyFrom(sparse)
-            copy.values.name = self._define(sparse.values.name, context).name
+            tensor = self._define(sparse.values.name, context)
+            tensor.dtype, tensor.shape = numpy_type(sparse.values.data_type), tuple(sparse.dims)
+            copy.values.name = tensor.name
             graph.sparse_weights.append(copy)
         weights = set(local)
         scope.inputs = [self._define(i.name, context) for i in proto.input if i.name not in weights]

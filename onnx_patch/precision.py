@@ -12,6 +12,7 @@ from onnx_patch.errors import ModelError
 from onnx_patch.exporting import export_model
 from onnx_patch.graph import Graph
 from onnx_patch.importing import import_model
+from onnx_patch.inference import folding
 from onnx_patch.inference.schemas import find_schema
 from onnx_patch.ir import BFLOAT16, DATA_TYPES, FLOAT16, FLOAT32, DType, Node, Tensor, element_type
 from onnx_patch.plugin import read_plugin
@@ -54,6 +55,9 @@ def widen_positions(graph: Graph) -> None:
     nodes = upstream_arithmetic(graph, grids)
     if any(tensor.dtype in (FLOAT16, BFLOAT16) for node in nodes for tensor in node.outputs):
         _Retyper(graph).run(dict.fromkeys(nodes, FLOAT32))
+        for node in graph.nodes():
+            if node in nodes and not node.domain:
+                folding.evaluate(graph, node, fold=True)
 
 
 def _may_narrow(graph: Graph, node: Node, half: DType) -> bool:

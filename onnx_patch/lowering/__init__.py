@@ -90,9 +90,7 @@ def _find_work(graph: Graph, for_tensorrt: bool) -> list[tuple[Node, Plugin]]:
 
 def _onnxruntime_lacks(plugin: Plugin) -> bool:
     if plugin.op == "GraftResize":
-        # Sizes that only a run decides may well leave the outer axes as they are.
-        decided = not plugin.optional
-        return decided and not resize.onnxruntime_has(plugin)
+        return not resize.onnxruntime_has(plugin)
     if plugin.op == "GraftPad":
         return pad.reflects_too_far(plugin)
     return plugin.op == "GraftDeformConv" or grid_sample.is_tricubic(plugin)

@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 from onnx_patch.faults import resize_fault
 from onnx_patch.ir import FLOAT32, FLOAT64, INT32, INT64
 from onnx_patch.lowering.values import Job, Value, concat, one_hot
-from onnx_patch.operators.resize import DEFAULTS, resized_shape, scaled_extent, simplest_fraction
+from onnx_patch.operators.resize import (
+    DEFAULTS,
+    changed_axes,
+    resized_shape,
+    scaled_extent,
+    simplest_fraction,
+)
 from onnx_patch.plugin import Plugin
 
 _NODE_ATTRIBUTES = (
@@ -32,7 +38,7 @@ def onnxruntime_has(plugin: Plugin) -> bool:
     mode, shape = plugin.attributes.get("mode", "nearest"), plugin.inputs[0].shape
     if mode == "nearest" or shape is None:
         return True
-    axes = set(plugin.attributes["axes"])
+    axes = set(changed_axes(plugin))
     return any(axes <= allowed for allowed in _ONNXRUNTIME_AXES.get((mode, len(shape)), ()))
 
 

@@ -94,7 +94,8 @@ def as_plugin(graph: Graph, node: Node) -> Plugin | None:
     if plugin is None or node.is_plugin:
         return plugin
     dtype = plugin.inputs[0].dtype
-    if dtype is None and plugin.attributes.get("mode") == "nearest" and node.is_op(*_STANDARD[:2]):
+    may_be_integers = plugin.op == "GraftPad" or plugin.attributes.get("mode") == "nearest"
+    if dtype is None and may_be_integers and node.is_op("Resize", "Upsample", "Pad"):
         raise Refusal("the type of its input is unknown")
     if dtype is not None and dtype not in DATA_TYPES and (plugin.op, dtype) != ("GraftPad", INT32):
         raise Refusal(f"its input is {dtype}, which the plugin does not take in TensorRT")

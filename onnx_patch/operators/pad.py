@@ -6,11 +6,11 @@ import functools
 
 import numpy as np
 
-from onnx_patch.dims import Dim, Shape, is_static, opaque
+from onnx_patch.dims import Dim, Shape, is_static, maximum, opaque
 from onnx_patch.errors import ModelError, Refusal
 from onnx_patch.graph import Graph
 from onnx_patch.ir import INT64, Node, Tensor, element_type
-from onnx_patch.limits import MAX_PLUGIN_RANK
+from onnx_patch.limits import MAX_PLUGIN_RANK, MAX_RANK
 from onnx_patch.operators import checks
 from onnx_patch.operators.checks import Output
 from onnx_patch.plugin import Deferred, Plugin, carrier
@@ -25,6 +25,8 @@ def from_pad(graph: Graph, node: Node) -> Plugin | None:
     x, *rest = checks.required_inputs(node, ["data"] if in_attribute else ["data", "pads"], 2)
     pads = graph.add_constant(node.attrs.get("pads", []), INT64) if in_attribute else rest[0]
     mode = checks.choice(node.attrs, "mode", _MODES)
+    if node.input(3) is None and pads.shape and isinstance(pads.shape[0], int):
+        graph.assume_rank(x, min(pads.shape[0] // 2, MAX_RANK))
     if not x.shape:
         raise Refusal("the rank of its input is unknown" if x.shape is None else "it pads a scalar")
     plugin = Plugin("GraftPad", (x,), {"mode": mode})
@@ -94,15 +96,22 @@ def _with_amounts(graph: Graph, plugin: Plugin, pads: Tensor, listed: Tensor | N
     def lead() -> Tensor:
         return graph.add("Add", [take(graph.add("Shape", [x]), 0), take(every_amount(), 0)])
 
+    def carried_lead() -> Tensor:
+        # No extent is negative. Cropping more than the input has leaves as little as cropping all.
+        zero = graph.add_constant(0, INT64)
+        if graph.opset >= 12:
+            return graph.add("Max", [lead(), zero])
+        return graph.add("Where", [graph.add("Less", [lead(), zero]), zero, lead()])
+
     def size() -> Tensor:
         return graph.add("Add", [lead(), take(every_amount(), rank)])
 
     from_data = not all(graph.is_shape_derived(t) for t in (pads, listed) if t is not None)
-    leads = tuple(shape[axis] + begins[axis] for axis in axes)
+    leads = tuple(maximum(shape[axis] + begins[axis], 0) for axis in axes)
     sizes = tuple(shape[axis] + begins[axis] + ends[axis] for axis in axes)
     carriers: dict[str, Deferred] = {"size": carrier(graph, sizes, size, from_data=from_data)}
     if not is_static(amounts[: len(axes)]):
-        carriers["lead"] = carrier(graph, leads, lead, from_data=from_data)
+        carriers["lead"] = carrier(graph, leads, carried_lead, from_data=from_data)
     return plugin.updated(optional=carriers)
 
 

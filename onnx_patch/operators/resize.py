@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from onnx_patch.dims import Dim, Shape, is_static, opaque
+from onnx_patch.dims import Dim, Shape, differ, is_static, opaque
 from onnx_patch.errors import ModelError, Refusal
 from onnx_patch.graph import Graph
 from onnx_patch.ir import FLOAT32, INT32, INT64, Node, Tensor, element_type
+from onnx_patch.limits import MAX_RANK
 from onnx_patch.operators import checks
 from onnx_patch.operators.checks import Attributes, Output
 from onnx_patch.plugin import Deferred, Plugin, carrier
@@ -60,7 +61,7 @@ def from_resize(graph: Graph, node: Node) -> Plugin | None:
     if sizes is not None and graph.is_constant(scales):
         raise ModelError("it has both scales and sizes")
     attributes = _settings(node.attrs)
-    axes = _axes(x, target, node.attrs.get("axes"))
+    axes = _axes(graph, x, target, node.attrs.get("axes"))
     if attributes["coordinate_transformation_mode"] != "tf_crop_and_resize":
         roi = None
     plugin = _with_roi(graph, Plugin("GraftResize", (x,), {"axes": axes, **attributes}), roi)
@@ -99,7 +100,7 @@ def _from_legacy(graph: Graph, node: Node) -> Plugin:
     )
     half_pixel = mode == "linear" and graph.legacy_half_pixel
     attributes = {
-        "axes": _axes(x, scales, None),
+        "axes": _axes(graph, x, scales, None),
         "mode": mode,
         "coordinate_transformation_mode": "half_pixel" if half_pixel else "asymmetric",
     }
@@ -134,11 +135,13 @@ def _settings(attributes: Attributes) -> dict[str, Any]:
     return {k: v for k, v in settings.items() if k in always or v != DEFAULTS[k]}
 
 
-def _axes(x: Tensor, target: Tensor, listed: Sequence[int] | None) -> list[int]:
+def _axes(graph: Graph, x: Tensor, target: Tensor, listed: Sequence[int] | None) -> list[int]:
     (count,) = checks.shape_of(target, 1, "scales or sizes")
-    rank = len(x.shape) if x.shape is not None else count if listed is None else None
-    if not isinstance(rank, int):
+    if listed is None and isinstance(count, int):
+        graph.assume_rank(x, min(count, MAX_RANK))
+    if x.shape is None:
         raise Refusal("the rank of its input is unknown")
+    rank = len(x.shape)
     axes = list(range(rank)) if listed is None else checks.distinct_axes(listed, rank)
     checks.expect_shape(target, (len(axes),), "scales or sizes")
     return axes
@@ -147,7 +150,7 @@ def _axes(x: Tensor, target: Tensor, listed: Sequence[int] | None) -> list[int]:
 def _extents(plugin: Plugin) -> Shape:
     """The input's extent on each resized axis."""
     x, axes = plugin.inputs[0], plugin.attributes["axes"]
-    shape = x.shape or checks.shape_of(x, max(axes) + 1, "the input")
+    shape = x.shape or checks.shape_of(x, max(axes, default=0) + 1, "the input")
     return tuple(shape[axis] for axis in axes)
 
 
@@ -329,6 +332,14 @@ def resized_shape(plugin: Plugin) -> Shape | None:
         raise ModelError("it has neither a size nor a scale for each axis")
     changes = dict(zip(axes, wanted, strict=True))
     return tuple(changes.get(axis, dim) for axis, dim in enumerate(x.shape))
+
+
+def changed_axes(plugin: Plugin) -> list[int]:
+    """The axes that are surely resized. Sizes from a run usually repeat the outer extents."""
+    axes, before, after = plugin.attributes["axes"], plugin.inputs[0].shape, resized_shape(plugin)
+    if "size" not in plugin.optional or before is None or after is None:
+        return list(axes)
+    return [axis for axis in axes if differ(before[axis], after[axis])]
 
 
 def resize_outputs(plugin: Plugin) -> list[Output]:
