@@ -42,7 +42,7 @@ class _Corner:
 
 
 class _Sampling:
-    """Reads the bilinear sampling whose result is [batch, groups, channels, taps, rows, columns]."""
+    """Reads a bilinear sampling that gives [batch, groups, channels, taps, rows, columns]."""
 
     def __init__(self, graph: Graph, shape: Sequence[int]) -> None:
         self.graph = graph

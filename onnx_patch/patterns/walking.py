@@ -10,6 +10,7 @@ from onnx_patch.dims import Dim, is_static
 from onnx_patch.graph import Graph
 from onnx_patch.ir import Node, Tensor
 from onnx_patch.operators import as_plugin
+from onnx_patch.patterns.constants import constant_value
 
 RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -37,7 +38,7 @@ def scalar(graph: Graph, tensor: Tensor | None) -> float | None:
     """The value of a constant with one element."""
     if tensor is None or not is_static(tensor.shape) or any(dim != 1 for dim in tensor.shape):
         return None
-    values = graph.constant(tensor)
+    values = constant_value(graph, tensor)
     return None if values is None else float(np.asarray(values, np.float64).item())
 
 

@@ -1,0 +1,124 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+swin = pytest.importorskip("torchvision.models.swin_transformer")
+
+from tests.support.operators import (  # noqa: E402
+    DEVICES,
+    TUNED_TYPES,
+    assert_close,
+    lay_out,
+    run,
+)
+from trtgraft.errors import InputError  # noqa: E402
+
+NAME = "GraftWindowAttention"
+# Batch, height and width; window; shift; heads.
+SHAPES = [
+    ((1, 7, 7), (7, 7), (0, 0), 1),
+    ((2, 16, 23), (7, 7), (3, 3), 3),
+    ((1, 16, 16), (8, 8), (4, 4), 2),
+    ((3, 5, 4), (2, 3), (1, 0), 2),
+    ((1, 3, 2), (1, 1), (0, 0), 1),
+    ((1, 10, 19), (9, 9), (0, 0), 1),
+    ((1, 25, 13), (12, 12), (6, 6), 2),
+]
+
+
+def mask_tables(window, shift):
+    """Swin's masks: in the last row and column, tokens that wrapped round see only each other."""
+    rows, columns = torch.meshgrid(*map(torch.arange, window), indexing="ij")
+    below, beside = rows >= window[0] - shift[0], columns >= window[1] - shift[1]
+    regions = torch.stack([0 * rows, 1 * beside, 2 * below, 2 * below + beside]).flatten(1)
+    return -100.0 * (regions[:, None, :, None] != regions[:, None, None, :])
+
+
+def case(shape, window, shift, heads, dtype=torch.float64, depth=32):
+    """The plugin's inputs and attributes, and torchvision's result for the same numbers."""
+    generator = torch.Generator().manual_seed(0)
+    channels, tokens = heads * depth, window[0] * window[1]
+
+    def noise(*size):
+        # Eighths survive every type, and so do their sums.
+        return (8 * torch.randn(size, generator=generator, dtype=torch.float64)).round() / 8
+
+    x, fill, bias = noise(*shape, channels), noise(3 * channels), noise(1, heads, tokens, tokens)
+    identity = torch.eye(channels, dtype=torch.float64)
+    weight = identity[torch.randperm(3 * channels, generator=generator) % channels]
+    expected = swin.shifted_window_attention(
+        x, weight, identity, bias, list(window), heads, list(shift), qkv_bias=fill, training=False
+    )
+    tables = bias + mask_tables(window, shift) if any(shift) else bias
+    inputs = [tensor.to(dtype) for tensor in (x @ weight.T + fill, tables, fill)]
+    return inputs, {"window": window, "shift": shift, "scale": depth**-0.5}, expected
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("geometry", SHAPES, ids=str)
+def test_generic(device, geometry):
+    inputs, attributes, expected = case(*geometry)
+    (y,), _ = run(NAME, [tensor.to(device) for tensor in inputs], attributes, "generic")
+    assert_close(y, expected, 1e-6)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("depth", [5, 40])
+def test_other_depths_and_strides(device, depth):
+    inputs, attributes, expected = case(*SHAPES[3], torch.float32, depth)
+    strided = [lay_out(inputs[0].to(device), "channels_last"), *(t.to(device) for t in inputs[1:])]
+    (y,), kernel = run(NAME, strided, attributes)
+    assert kernel == "generic"
+    assert_close(y, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TUNED_TYPES, ids=str)
+@pytest.mark.parametrize("geometry", SHAPES, ids=str)
+def test_tuned(dtype, geometry):
+    inputs, attributes, expected = case(*geometry, dtype)
+    (y,), kernel = run(NAME, [tensor.cuda() for tensor in inputs], attributes)
+    ampere = torch.cuda.get_device_capability() >= (8, 0)
+    assert kernel == ("tensor_cores" if ampere and dtype != torch.float32 else "scalar")
+    assert_close(y, expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_masked_keys_and_stray_values(device, dtype):
+    (qkv, bias, fill), attributes, _ = case((1, 7, 14), (7, 7), (0, 0), 1, dtype)
+    bias[..., :-1] = -torch.inf
+    qkv[:, :, 7:] = fill[:] = torch.nan
+    (y,), _ = run(NAME, [tensor.to(device) for tensor in (qkv, bias, fill)], attributes)
+    assert_close(y[0, :, :7], qkv[0, 6, 6, 64:].expand(7, 7, 32))
+
+
+@pytest.mark.gpu
+def test_more_windows_than_a_grid_axis_holds():
+    inputs, attributes, expected = case((1, 2, 3), (2, 2), (0, 0), 1, torch.float16)
+    qkv, bias, fill = (tensor.cuda() for tensor in inputs)
+    (y,), _ = run(NAME, [qkv.repeat(70_000, 1, 1, 1), bias, fill], attributes)
+    assert_close(y, expected.expand(70_000, -1, -1, -1))
+
+
+def test_empty():
+    (qkv, bias, fill), attributes, _ = case(*SHAPES[0])
+    (y,), _ = run(NAME, [qkv[:0], bias, fill], attributes)
+    assert y.shape == (0, 7, 7, 32)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "attributes", "message"),
+    [
+        ([(1, 4, 4, 6), (1, 1, 4, 4), (6,)], {}, "'window' is required"),
+        ([(1, 4, 4, 6), (1, 1, 4, 4), (6,)], {"window": (2, 2), "shift": (2, 0)}, "'shift'"),
+        ([(4, 4, 6), (1, 1, 4, 4), (6,)], {"window": (2, 2)}, "'qkv'"),
+        ([(1, 4, 4, 6), (2, 1, 4, 4), (6,)], {"window": (2, 2)}, "'bias'"),
+        ([(1, 4, 4, 6), (1, 0, 4, 4), (6,)], {"window": (2, 2)}, "'bias'"),
+        ([(1, 4, 4, 6), (1, 1, 4, 4), (6,)], {"window": (2, 3)}, "'bias'"),
+        ([(1, 4, 4, 9), (1, 2, 4, 4), (9,)], {"window": (2, 2)}, "multiple"),
+        ([(1, 4, 4, 6), (1, 1, 4, 4), (5,)], {"window": (2, 2)}, "'fill'"),
+    ],
+)
+def test_bad_input(shapes, attributes, message):
+    with pytest.raises(InputError, match=message):
+        run(NAME, [torch.zeros(shape) for shape in shapes], attributes)
