@@ -83,7 +83,9 @@ def library() -> ctypes.CDLL:
         "register_plugins": (c_int32, (c_char_p,)),
     }
     for name, (result, arguments) in prototypes.items():
-        function = getattr(loaded, f"trtgraft_{name}")
+        function = getattr(loaded, f"trtgraft_{name}", None)
+        if function is None:
+            raise MissingError(f"{library_path()} lacks trtgraft_{name}: reinstall trtgraft")
         function.restype, function.argtypes = result, arguments
     return loaded
 
