@@ -94,6 +94,15 @@ def test_match_says_what_it_cannot_reach(tmp_path: Path) -> None:
     assert "trtgraft patch" in output
 
 
+@pytest.mark.rtx
+def test_convert_builds_with_tensorrt_rtx(tmp_path: Path) -> None:
+    patched, engine = tmp_path / "patched.onnx", tmp_path / "m.engine"
+    onnx_patch.save(onnx_patch.patch(model(), "all").model, patched)
+    flags = ["--input-shapes", "x:[2,4,5,9]", "--plugins", trtgraft.autoload_library_path()]
+    polygraphy("convert", patched, "-o", engine, *flags, POLYGRAPHY_USE_TENSORRT_RTX="1")
+    assert b"GraftGridSample" in engine.read_bytes()
+
+
 @pytest.mark.engine
 @pytest.mark.slow
 def test_run_compares_the_patched_model_with_onnx_runtime(tmp_path: Path) -> None:

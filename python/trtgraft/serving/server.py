@@ -1,6 +1,7 @@
 """The life of the server's process: listen, load, serve, drain."""
 
 import ctypes
+import gc
 import ipaddress
 import logging
 import os
@@ -72,6 +73,8 @@ class Server:
     def run_as_process(self) -> None:
         """``run`` for the main thread of a process that does nothing else."""
         keep_freed_memory()
+        # A full collection that walks every imported module would stall all requests.
+        gc.freeze()
         # Uvicorn raises the signal again once it has drained. A drained server has not failed.
         previous = {number: signal.signal(number, lambda *_: self.stop()) for number in _SIGNALS}
         try:
