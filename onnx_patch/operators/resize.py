@@ -336,8 +336,9 @@ def resized_shape(plugin: Plugin) -> Shape | None:
 
 def changed_axes(plugin: Plugin) -> list[int]:
     """The axes that are surely resized. Sizes from a run usually repeat the outer extents."""
-    axes, before, after = plugin.attributes["axes"], plugin.inputs[0].shape, resized_shape(plugin)
-    if "size" not in plugin.optional or before is None or after is None:
+    axes, before = plugin.attributes["axes"], plugin.inputs[0].shape
+    after = resized_shape(plugin) if "size" in plugin.optional else None
+    if before is None or after is None:
         return list(axes)
     return [axis for axis in axes if differ(before[axis], after[axis])]
 
