@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 from onnx_patch import patch
@@ -38,6 +39,8 @@ def test_carriers_work_in_a_static_engine(name):
 
 @pytest.mark.parametrize("case", node_cases(), ids=lambda case: case.name)
 def test_onnx_node_case(case):
+    if onnx.__version__ < "1.24" and re.search("down.*scales.*align_corners", case.name):
+        pytest.skip("before 1.24, ONNX aligned the corners of a fractional output size")
     case = case.frozen()
     assert case.plugin in [node.op_type for node in patch(case.model, "all").model.graph.node]
     with engine(case.model, plugins="all") as session:

@@ -200,6 +200,17 @@ def test_output_shapes_that_depend_on_the_data():
             assert_close({y: session.run(to_device({"x": x}))[y].numpy()}, wanted)
 
 
+def test_an_engine_that_cannot_be_captured_keeps_running():
+    w = Writer()
+    positive = w.node("Greater", w.input("x", (50,)), w.constant(0, np.float32))
+    indices = w.node("Cast", w.node("NonZero", positive), to=1)
+    y = w.plugin("GraftPad", w.node("ReduceSum", indices), pads=[0, 0, 0, 1], mode="edge")
+    with engine(w.output(y).model()) as session:
+        for seed in range(8):
+            feeds = w.feeds(seed=seed)
+            assert session.run(feeds)[y].tolist() == [[np.flatnonzero(feeds["x"] > 0).sum()] * 2]
+
+
 def test_an_input_that_holds_a_shape():
     w = Writer()
     y = w.node("Expand", w.input("x", (1, 1)), w.input("size", (2,), dtype=np.int64))

@@ -10,7 +10,6 @@ from tests.engines.models import LARGEST, USUAL, Writer, assert_close, on_cpu
 from trtgraft import BuildError
 from trtgraft.building.graphs import all_nodes, attributes
 from trtgraft.building.old_parser import adapt_to_8_6
-from trtgraft.runtime.reference import open_onnxruntime
 
 
 def test_only_old_spellings_remain():
@@ -27,14 +26,14 @@ def test_only_old_spellings_remain():
 def test_the_meaning_is_kept(sizes):
     writer = opset_cases.written()
     adapted, feeds = adapt_to_8_6(writer.model()), writer.feeds(sizes)
-    # The parser reads `axes` attributes at any opset, and ONNX Runtime does not.
+    # The parser reads `axes` attributes at any opset, and ONNX's evaluator does not.
     for node in adapted.graph.node:
         if node.op_type.startswith("Reduce") and "axes" in attributes(node):
             axes = attributes(node)["axes"]
             adapted.graph.initializer.append(helper.make_tensor(node.name, 7, [len(axes)], axes))
             node.input.append(node.name)
             node.attribute.remove(next(each for each in node.attribute if each.name == "axes"))
-    actual = dict(zip(writer.outputs, open_onnxruntime(adapted).run(None, feeds), strict=True))
+    actual = dict(zip(writer.outputs, ReferenceEvaluator(adapted).run(None, feeds), strict=True))
     assert_close(actual, on_cpu(writer.model(), feeds, plugins="none"))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
+import onnx_patch
 import trtgraft
 from tests.engines import opset_cases
 from tests.engines.models import USUAL, Writer
@@ -16,6 +17,9 @@ from tests.engines.plugin_cases import BETWEEN_CONVOLUTIONS, CASES, between_conv
 from trtgraft import BuildError, InputError
 from trtgraft._library import operator_names
 from trtgraft.building import BuildOptions, build_bytes, graphs
+from trtgraft.building.builder import _parse
+from trtgraft.building.precision import _layers_behind
+from trtgraft.hosts import find_host
 from trtgraft.runtime import is_engine_file
 from trtgraft.runtime.engine import holds_host_code
 
@@ -81,6 +85,37 @@ def test_build_writes_an_engine_and_reports(in_rtx, tmp_path):
 
 def test_no_plugins_means_tensorrt_alone(in_rtx):
     assert b"Graft" not in in_rtx(plan_of, standard_model(), plugins="none")
+
+
+def layers_pinned_for(model):
+    host = find_host()
+    trtgraft.load_plugins()
+    patched = onnx_patch.patch(model).model
+    network = _parse(host, host.module.Builder(host.log.logger), patched)
+    nodes, positions = patched.graph.node, onnx_patch.position_nodes(patched)
+    tensors = {name for node in nodes if node.name in positions for name in node.output}
+    named = {name for node in nodes for name in node.output}
+    return [layer.type.name for layer in _layers_behind(host.module, network, tensors, named)]
+
+
+def test_every_layer_of_a_position_node_is_found(in_rtx):
+    w = Writer(opset=20)
+    x = w.conv(w.input("x", (1, 3, 8, 8)), 3, 2)
+    # The parser reshapes the constant for broadcasting, in a layer with no name of the model's.
+    grid = w.node("Mul", w.node("Transpose", x, perm=[0, 2, 3, 1]), w.constant([3, 5], np.float32))
+    layers = in_rtx(layers_pinned_for, w.output(w.node("GridSample", x, grid)).model())
+    assert {"CONSTANT", "SHUFFLE", "ELEMENTWISE"} == set(layers)
+
+
+@pytest.mark.parametrize("plugins", ["auto", "none"])
+def test_the_model_is_left_untouched(in_rtx, plugins):
+    model = between_convolutions("deform_conv", 8).model(USUAL)
+    assert in_rtx(model_after_building, model, plugins=plugins) == model
+
+
+def model_after_building(model, **options):
+    plan_of(model, **options)
+    return model
 
 
 def test_recent_opsets_build(in_rtx):

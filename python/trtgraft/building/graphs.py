@@ -20,6 +20,8 @@ ModelSource = onnx.ModelProto | str | os.PathLike[str]
 Dimension = int | str | None
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+# What exporters write for an axis that they cannot name.
+NAMELESS_AXES = ("", "?", "None", "-1")
 _LARGEST_MESSAGE = 2**31 - 1
 
 
@@ -95,7 +97,7 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[Dimension, ...] | None:
     return tuple(
         axis.dim_value
         if axis.HasField("dim_value") and axis.dim_value >= 0
-        else (axis.dim_param if axis.dim_param not in ("", "?", "None", "-1") else None)
+        else (axis.dim_param if axis.dim_param not in NAMELESS_AXES else None)
         for axis in value.type.tensor_type.shape.dim
     )
 
@@ -104,12 +106,13 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[Dimension, ...] | None:
 def serialised(model: onnx.ModelProto) -> Iterator[bytes | str]:
     """The model's bytes, or past protobuf's 2 GB the path of a copy with external data."""
     try:
-        content = model.SerializeToString() if model.ByteSize() <= _LARGEST_MESSAGE else None
+        content = model.SerializeToString()
     except (EncodeError, ValueError):
-        content = None
-    if content is not None:
+        content = b""
+    if 0 < len(content) <= _LARGEST_MESSAGE:
         yield content
         return
+    del content
     with tempfile.TemporaryDirectory(prefix="trtgraft-") as folder:
         path = Path(folder, "model.onnx")
         onnx_patch.save(model, path)

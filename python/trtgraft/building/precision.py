@@ -45,9 +45,17 @@ def set_weak_precision(
         # The flag that the model's own half-precision part needs must not spread to the rest.
         pinned |= {name for name, each in types.items() if each == onnx.TensorProto.FLOAT}
     named = {name for node in nodes for name in node.output}
-    layers = list(_layers_behind(trt, network, pinned, named))
-    for layer in layers:
-        _pin(trt, layer)
+    # All types are read first: after each change TensorRT infers them anew.
+    layers = [
+        (layer, [i for i in range(layer.num_outputs) if layer.get_output(i).dtype == trt.float32])
+        for layer in _layers_behind(trt, network, pinned, named)
+    ]
+    for layer, float_outputs in layers:
+        # A conversion from integers has no arithmetic type to set.
+        if float_outputs and layer.type not in (trt.LayerType.CAST, trt.LayerType.IDENTITY):
+            layer.precision = trt.float32
+        for index in float_outputs:
+            layer.set_output_type(index, trt.float32)
     if layers:
         config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
 
@@ -88,14 +96,3 @@ def _layers_behind(trt: Any, network: Any, tensors: set[str], named: set[str]) -
             if tensor.name not in named or layers[source].type == trt.LayerType.CONSTANT:
                 seen.add(source)
                 pending.append(source)
-
-
-def _pin(trt: Any, layer: Any) -> None:
-    outputs = [i for i in range(layer.num_outputs) if layer.get_output(i).dtype == trt.float32]
-    if not outputs:
-        return
-    # A conversion from integers has no arithmetic type to set.
-    if layer.type not in (trt.LayerType.CAST, trt.LayerType.IDENTITY):
-        layer.precision = trt.float32
-    for index in outputs:
-        layer.set_output_type(index, trt.float32)

@@ -5,7 +5,14 @@ from __future__ import annotations
 import onnx
 
 import onnx_patch
-from trtgraft.building.graphs import all_nodes, declared_shape, fed_inputs, is_plugin, set_attribute
+from trtgraft.building.graphs import (
+    NAMELESS_AXES,
+    all_nodes,
+    declared_shape,
+    fed_inputs,
+    is_plugin,
+    set_attribute,
+)
 from trtgraft.building.old_parser import adapt_to_8_6
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.profile import Profile
@@ -71,10 +78,9 @@ def _name_axes_consistently(model: onnx.ModelProto, profile: Profile) -> None:
         for index, axis in enumerate(value.type.tensor_type.shape.dim)
         if axis.dim_param and value.name in profile
     ]
-    ranges: dict[str, set[tuple[int, ...]]] = {"?": set(), "None": set(), "-1": set()}
+    ranges: dict[str, set[tuple[int, ...]]] = {}
     for axis, extents in axes:
-        if ranges.get(axis.dim_param) != set():
-            ranges.setdefault(axis.dim_param, set()).add(extents)
+        ranges.setdefault(axis.dim_param, set()).add(extents)
     for axis, _ in axes:
-        if len(ranges[axis.dim_param]) != 1:
+        if axis.dim_param in NAMELESS_AXES or len(ranges[axis.dim_param]) > 1:
             axis.ClearField("dim_param")

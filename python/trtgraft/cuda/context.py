@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from trtgraft.cuda.driver import check, cu, require_driver
 from trtgraft.errors import CudaError
 
-# Synchronising a whole context is illegal while any thread captures a graph in it.
+# Synchronising a whole context is illegal while any thread captures a graph in it, so whatever
+# may do so holds this too.
 capture_lock = threading.RLock()
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from trtgraft import cuda
 from trtgraft.building.note import Note, read_note
+from trtgraft.cuda.context import capture_lock
 from trtgraft.errors import InputError, MissingError
 from trtgraft.hosts import Host, find_host, load_plugins
 from trtgraft.runtime.specs import TensorSpec
@@ -58,7 +59,7 @@ class Engine:
         load_plugins()
         trt = self.host.module
         started = time.monotonic()
-        with self.context:
+        with self.context, capture_lock:
             runtime = trt.Runtime(self.host.log.logger)
             runtime.engine_host_code_allowed = allow_host_code
             if self.host.kind == "tensorrt":
@@ -76,18 +77,17 @@ class Engine:
         fed = [n for n in names if self.native.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
         self.inputs = tuple(self._port(name, note, is_input=True) for name in fed)
         self.outputs = tuple(self._port(n, note, is_input=False) for n in names if n not in fed)
-        sized = "device_memory_size" if self.host.release < (10, 1) else "device_memory_size_v2"
-        self.scratch_size = int(
-            getattr(self.native, "device_memory_size_v2" if self.host.kind == "rtx" else sized)
-        )
+        sizes = (getattr(self.native, f"device_memory_size{tail}", None) for tail in ("_v2", ""))
+        self.scratch_size = next(int(size) for size in sizes if size is not None)
 
     def create_context(self, scratch: cuda.DeviceMemory) -> Any:
         """An execution context that works in `scratch`, or None if the engine allows no more."""
-        if self.host.is_8_6:
-            context = self.native.create_execution_context_without_device_memory()
-        else:
-            strategy = self.host.module.ExecutionContextAllocationStrategy.USER_MANAGED
-            context = self.native.create_execution_context(strategy)
+        with capture_lock:
+            if self.host.is_8_6:
+                context = self.native.create_execution_context_without_device_memory()
+            else:
+                strategy = self.host.module.ExecutionContextAllocationStrategy.USER_MANAGED
+                context = self.native.create_execution_context(strategy)
         # Unless 8.6 was told to share profiles, only the first context of an engine gets one.
         if context is None or context.active_optimization_profile < 0:
             return None

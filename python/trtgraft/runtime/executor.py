@@ -18,6 +18,8 @@ _RUNS_BEFORE_CAPTURE = 2
 # Taking another call's graph away must be rare, or a cycle of many shapes would only capture.
 _RUNS_BEFORE_EVICTION = 32
 _MOST_COUNTED_CALLS = 1024
+# Another thread can spoil one capture by synchronising the device.
+_MOST_FAILED_CAPTURES = 3
 
 
 class Call(NamedTuple):
@@ -56,7 +58,8 @@ class Executor:
         self._graphs: OrderedDict[Call, tuple[cuda.Graph, Any]] = OrderedDict()
         self._runs: dict[Call, int] = {}
         self._most_graphs = _MOST_GRAPHS
-        self._capturable = not any(port.on_host for port in (*engine.inputs, *engine.outputs))
+        uses_host = any(port.on_host for port in (*engine.inputs, *engine.outputs))
+        self._captures_may_fail = 0 if uses_host else _MOST_FAILED_CAPTURES
         self._allocator = _output_allocator(engine, self.late)
         started = time.monotonic()
         self._spare = engine.create_context(self.scratch)
@@ -99,7 +102,7 @@ class Executor:
             recorded[0].launch(stream)
             return
         context = self._enqueue_plainly(call, stream)
-        if not self._capturable or 0 in call.outputs:
+        if not self._captures_may_fail or 0 in call.outputs:
             return
         if len(self._runs) >= _MOST_COUNTED_CALLS:
             self._runs.clear()
@@ -181,7 +184,7 @@ class Executor:
         self._spare = None
         if graph is None:
             # Loops and data-dependent shapes wait for the device, which a graph cannot.
-            self._capturable = False
+            self._captures_may_fail -= 1
         else:
             self._graphs[call] = graph, context
             del self._runs[call]
