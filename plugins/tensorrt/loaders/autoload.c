@@ -35,11 +35,15 @@ static void open_tensorrt(void) {
   }
 }
 
+static int registers(void) { return trtgraft_register_plugins(NULL) == TRTGRAFT_OK; }
+
 __attribute__((constructor)) static void register_on_load(void) {
-  if (trtgraft_register_plugins(NULL) == TRTGRAFT_OK) return;
-  import_tensorrt_into_python();
-  if (trtgraft_register_plugins(NULL) == TRTGRAFT_OK) return;
-  open_tensorrt();
-  if (trtgraft_register_plugins(NULL) == TRTGRAFT_OK) return;
-  fprintf(stderr, "trtgraft: the plugins are not registered: %s\n", trtgraft_last_error());
+  if (!registers()) import_tensorrt_into_python();
+  if (!registers()) open_tensorrt();
+  if (!registers()) {
+    fprintf(stderr, "trtgraft: the plugins are not registered: %s\n", trtgraft_last_error());
+  } else if (dlopen("libtensorrt_rtx.so.1", RTLD_LAZY | RTLD_NOLOAD)) {
+    /* See rtx_alias in CMakeLists.txt. */
+    dlopen("$ORIGIN/rtx/libtensorrt_rtx.so", RTLD_LAZY);
+  }
 }
