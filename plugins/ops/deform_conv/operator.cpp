@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "ops/deform_conv/geometry.h"
+#include "ops/deform_conv/tuned.h"
 
 namespace trtgraft::deform {
 namespace {
@@ -79,6 +79,10 @@ class DeformOperator : public Operator {
     return {settings_, in[kX], as_oihw(in[kWeight]), in[kOffset], in[kMask], bias, y};
   }
 
+  static bool may_be_tuned(const Call& call) {
+    return call.device == Device::kCuda && call.in[kX].type != DType::kFloat64;
+  }
+
   Settings settings_{};
 
  private:
@@ -110,8 +114,16 @@ class DeformConv : public DeformOperator {
     return expect("bias", in[kBias], {out[0][1]});
   }
 
+  size_t workspace_size(const Call& call) const override {
+    return may_be_tuned(call) ? forward_tuned_workspace(geometry(call)) : 0;
+  }
+
   Status run_generic(const Call& call) const override {
     return forward_generic(call, geometry(call));
+  }
+
+  Status run_tuned(const Call& call, Launched& launched) const override {
+    return forward_tuned(call, geometry(call), launched);
   }
 
  private:
@@ -147,11 +159,17 @@ class DeformConvGrad : public DeformOperator {
   }
 
   size_t workspace_size(const Call& call) const override {
-    return backward_generic_workspace(geometry(call));
+    const Geometry g = geometry(call);
+    return std::max(backward_generic_workspace(g),
+                    may_be_tuned(call) ? backward_tuned_workspace(g, gradients(call)) : 0);
   }
 
   Status run_generic(const Call& call) const override {
     return backward_generic(call, geometry(call), gradients(call));
+  }
+
+  Status run_tuned(const Call& call, Launched& launched) const override {
+    return backward_tuned(call, geometry(call), gradients(call), launched);
   }
 
  private:

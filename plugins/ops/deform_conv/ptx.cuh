@@ -1,0 +1,240 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/device.h"
+#include "core/pack.cuh"
+
+// The instructions that the tuned kernels need and CUDA C++ lacks. Where an architecture has no
+// such instruction, a function does the same job another way, or traps.
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define GRAFT_HAS_WGMMA 1
+#else
+#define GRAFT_HAS_WGMMA 0
+#endif
+
+namespace trtgraft::deform {
+
+__device__ __forceinline__ char* dynamic_shared() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// base + count * bytes in one instruction. The compiler takes four.
+__device__ __forceinline__ const char* advance(const char* base, int count, int bytes) {
+  const char* result;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(result) : "r"(count), "r"(bytes), "l"(base));
+  return result;
+}
+
+__device__ __forceinline__ void barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Copies 16 bytes to shared memory in the background, or zeroes them.
+__device__ __forceinline__ void copy_or_zero(void* to, const void* from, bool copy) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(copy ? 16 : 0)
+               : "memory");
+#else
+  *static_cast<uint4*>(to) = copy ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+#endif
+}
+
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int Pending>
+__device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+// Four 8x8 matrices of 16-bit elements. Each lane names one row.
+template <bool Transpose = false>
+__device__ __forceinline__ void load_matrices(uint32_t* to, const void* row) {
+  if constexpr (Transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+#define GRAFT_MMA(shape_and_types)                                 \
+  asm("mma.sync.aligned." shape_and_types                          \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// sums (16x8) += a (16 rows of 32 bytes) times b (8 columns of 32 bytes). Floats are cut to TF32.
+template <typename T>
+__device__ __forceinline__ void mma(float* sums, const uint32_t* a, const uint32_t* b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, __half>) {
+    GRAFT_MMA("m16n8k16.row.col.f32.f16.f16");
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    GRAFT_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  } else {
+    GRAFT_MMA("m16n8k8.row.col.f32.tf32.tf32");
+  }
+#else
+  if constexpr (!std::is_same_v<T, __half>) __trap();
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+  }
+#endif
+}
+
+#undef GRAFT_MMA
+
+__device__ __forceinline__ float round_to_tf32(float value) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+#else
+  return value;
+#endif
+}
+
+// To global memory, aligned to the whole pack.
+template <int N>
+__device__ __forceinline__ void add_atomically(float* to, const float (&values)[N]) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (N == 4) {
+    atomicAdd(reinterpret_cast<float4*>(to), float4{values[0], values[1], values[2], values[3]});
+  } else if constexpr (N == 2) {
+    atomicAdd(reinterpret_cast<float2*>(to), float2{values[0], values[1]});
+  } else
+#endif
+  {
+#pragma unroll
+    for (int i = 0; i < N; ++i) atomicAdd(to + i, values[i]);
+  }
+}
+
+__device__ __forceinline__ void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#else
+  __trap();
+#endif
+}
+
+// Reads this place in the shared memory of another block of the cluster.
+__device__ __forceinline__ float4 load_from_block(const float* place, int rank) {
+  float4 value{};
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
+      "ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [remote]; }"
+      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+      : "r"(shared_address(place)), "r"(rank));
+#endif
+  return value;
+}
+
+// Makes this thread's writes to shared memory visible to wgmma.
+__device__ __forceinline__ void publish_to_wgmma() {
+#if GRAFT_HAS_WGMMA
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+#if GRAFT_HAS_WGMMA
+
+template <int Count>
+__device__ __forceinline__ void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+__device__ __forceinline__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+__device__ __forceinline__ void wgmma_begin() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int Pending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving a use of a sum across the waits above.
+__device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+#define GRAFT_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define GRAFT_SUMS_16(i) \
+  GRAFT_SUMS_4(i), GRAFT_SUMS_4(i + 4), GRAFT_SUMS_4(i + 8), GRAFT_SUMS_4(i + 12)
+#define GRAFT_SUMS_32(i) GRAFT_SUMS_16(i), GRAFT_SUMS_16(i + 16)
+#define GRAFT_FIRST_32                                     \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define GRAFT_SECOND_32                                              \
+  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define GRAFT_WGMMA(depth_and_types, flags)                                                 \
+  if constexpr (N == 64) {                                                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64" depth_and_types " {" GRAFT_FIRST_32  \
+                 "}, %32, %33, " flags ";"                                                  \
+                 : GRAFT_SUMS_32(0)                                                         \
+                 : "l"(a), "l"(b));                                                         \
+  } else {                                                                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128" depth_and_types " {" GRAFT_FIRST_32 \
+                 "," GRAFT_SECOND_32 "}, %64, %65, " flags ";"                              \
+                 : GRAFT_SUMS_32(0), GRAFT_SUMS_32(32)                                      \
+                 : "l"(a), "l"(b));                                                         \
+  }
+
+// sums (64xN) += a times b, each a descriptor of rows of 32 bytes in shared memory.
+template <typename T, int N>
+__device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
+  static_assert(N == 64 || N == 128);
+  if constexpr (std::is_same_v<T, __half>) {
+    GRAFT_WGMMA("k16.f32.f16.f16", "1, 1, 1, 0, 0")
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    GRAFT_WGMMA("k16.f32.bf16.bf16", "1, 1, 1, 0, 0")
+  } else {
+    GRAFT_WGMMA("k8.f32.tf32.tf32", "1, 1, 1")
+  }
+}
+
+#undef GRAFT_WGMMA
+#undef GRAFT_SECOND_32
+#undef GRAFT_FIRST_32
+#undef GRAFT_SUMS_32
+#undef GRAFT_SUMS_16
+#undef GRAFT_SUMS_4
+
+#endif
+
+}  // namespace trtgraft::deform

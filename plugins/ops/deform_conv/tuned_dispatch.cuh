@@ -1,0 +1,123 @@
+#pragma once
+
+#include <algorithm>
+
+#include "ops/deform_conv/launch.h"
+#include "ops/deform_conv/tuned_forward.cuh"
+
+// Chooses the forward kernel's tile, and how many blocks share one.
+
+namespace trtgraft::deform {
+
+// A kernel's rough times in clock cycles, as measured on an H100.
+struct Costs {
+  const char* name;
+  int step, tile;
+};
+
+struct Plan {
+  void (*kernel)(Forward) = nullptr;
+  const char* name = nullptr;
+  LaunchShape shape{};
+  int output_tiles = 0, sample_stages = 0;
+  double cycles = 0;
+};
+
+// What one kernel can do on one device.
+struct Capacity {
+  int device = -1, sample_stages = 0, shared_bytes = 0;
+  // By the blocks in a cluster: how many clusters run at once.
+  int clusters[kMaxSplits + 1] = {};
+};
+
+template <typename T, Product P, typename TileT>
+Status measure_capacity(const cudaFuncAttributes& attributes, Capacity& capacity) {
+  constexpr int kSumBytes = TileT::kPixels * TileT::kSumPitch * sizeof(float);
+  constexpr int kWeightBytes = WeightRing<T, TileT>::kBytes;
+  const int room = attributes.maxDynamicSharedSizeBytes - kBufferAlignment;
+  // Shared memory that is left over serves as L1, which the gather needs more than a fourth stage.
+  const int stages = std::min((room - kWeightBytes) / TileT::kSampleBytes,
+                              TileT::kNeedsWgmma ? 3 : kMaxSampleStages);
+  if (attributes.maxThreadsPerBlock < TileT::kThreads || stages < 2 || room < kSumBytes) return {};
+
+  capacity.sample_stages = stages;
+  capacity.shared_bytes =
+      std::max(kWeightBytes + stages * TileT::kSampleBytes, kSumBytes) + kBufferAlignment;
+  capacity.clusters[1] = device_facts().multiprocessors;
+  for (int splits = 2; splits <= kMaxSplits && attributes.ptxVersion >= 90; ++splits) {
+    const LaunchShape shape{dim3(1, splits), TileT::kThreads, capacity.shared_bytes, true};
+    const Status status = with_config(shape, nullptr, [&](const cudaLaunchConfig_t& config) {
+      const void* kernel = reinterpret_cast<const void*>(forward_kernel<T, P, TileT>);
+      return cudaOccupancyMaxActiveClusters(&capacity.clusters[splits], kernel, &config);
+    });
+    // A partitioned device may refuse clusters, and then tiles are simply not shared.
+    if (!status.ok()) capacity.clusters[splits] = 0;
+  }
+  return {};
+}
+
+// Replaces `best` if this tile promises to be faster.
+template <typename T, Product P, typename TileT>
+Status consider(const Forward& f, const Costs& costs, Plan& best) {
+  constexpr auto kernel = forward_kernel<T, P, TileT>;
+  cudaFuncAttributes attributes;
+  GRAFT_TRY(prepare(kernel, attributes));
+  thread_local Capacity capacity;
+  int device = 0;
+  GRAFT_TRY(check_cuda(cudaGetDevice(&device)));
+  if (capacity.device != device) {
+    capacity = {};
+    GRAFT_TRY((measure_capacity<T, P, TileT>(attributes, capacity)));
+    capacity.device = device;
+  }
+
+  const int output_tiles = divide_up(f.sampling.group_outputs, TileT::kOutputs);
+  const int64_t tiles =
+      int64_t{divide_up(f.sampling.pixels, TileT::kPixels)} * output_tiles * f.groups.value();
+  for (int splits = 1; splits <= std::min(kMaxSplits, f.steps); ++splits) {
+    if (capacity.clusters[splits] == 0) continue;
+    const double sharing = splits > 1 ? 1500 + TileT::kPixels * TileT::kOutputs / 8 : 0;
+    const double cycles = divide_up(tiles, capacity.clusters[splits]) *
+                          (divide_up(f.steps, splits) * 1.0 * costs.step + costs.tile + sharing);
+    if (best.kernel && cycles >= best.cycles) continue;
+    const LaunchShape shape{dim3(static_cast<unsigned>(tiles), splits), TileT::kThreads,
+                            capacity.shared_bytes, splits > 1};
+    best = {kernel, costs.name, shape, output_tiles, capacity.sample_stages, cycles};
+  }
+  return {};
+}
+
+template <typename T>
+Forward describe_forward(const Geometry& g) {
+  const Tensor& y = g.y;
+  const int64_t group_bytes = g.group_channels() * sizeof(T);
+  const bool packed = y.stride[1] == 1 && y.is_aligned(4 * sizeof(T)) &&
+                      (y.stride[0] | y.stride[2] | y.stride[3] | g.group_outputs()) % 4 == 0;
+  Forward f{Sampling(g),      StripOrder(y.shape[2], y.shape[3]),
+            g.weight.data,    common_alignment(g.weight.data, {group_bytes}) == 16,
+            g.bias,           y,
+            y.stride[1] == 1, packed,
+            g.activation,     static_cast<int>(divide_up(group_bytes, kStepBytes) * g.taps())};
+  f.groups = Divisor(g.groups);
+  return f;
+}
+
+// `costs` are those of the small, the square and, for plain tensor-core products, the wide tile.
+template <typename T, Product P>
+Status convolve(const Call& call, const Geometry& g, const Costs* costs, Launched& launched) {
+  Forward f = describe_forward<T>(g);
+  Plan plan;
+  GRAFT_TRY((consider<T, P, SmallTile>(f, costs[0], plan)));
+  GRAFT_TRY((consider<T, P, SquareTile>(f, costs[1], plan)));
+  if constexpr (P == Product::kTensor) GRAFT_TRY((consider<T, P, WideTile>(f, costs[2], plan)));
+  if (!plan.kernel) return Status(Status::Code::kInternal, "no tile fits this GPU");
+  f.output_tiles = Divisor(plan.output_tiles);
+  f.sample_stages = plan.sample_stages;
+  launched.kernel = plan.name;
+  return launch(plan.kernel, plan.shape, call, f);
+}
+
+inline constexpr Costs kTensorCosts[] = {
+    {"tensor_64x64", 550, 3500}, {"tensor_128x128", 1150, 4500}, {"tensor_128x256", 1700, 6000}};
+
+}  // namespace trtgraft::deform

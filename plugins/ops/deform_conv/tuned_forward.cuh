@@ -1,0 +1,201 @@
+#pragma once
+
+#include "ops/deform_conv/tuned_multipliers.cuh"
+#include "ops/deform_conv/tuned_sampler.cuh"
+
+namespace trtgraft::deform {
+
+// The swizzle repeats after this many bytes, and buffers must start on a repeat.
+inline constexpr int kBufferAlignment = 1024;
+inline constexpr int kMaxSplits = 8;
+
+// The multipliers' ring of weight buffers.
+template <typename T, typename TileT>
+class WeightRing {
+ public:
+  static constexpr int kBytes = TileT::kWeightStages * TileT::kWeightBytes;
+
+  __device__ WeightRing(const Forward& f, const Work& work, char* buffers)
+      : f_(f), work_(work), buffers_(buffers) {}
+
+  __device__ char* buffer(int step) const {
+    return buffers_ + static_cast<uint32_t>(step) % TileT::kWeightStages * TileT::kWeightBytes;
+  }
+
+  __device__ void fetch(int step) const {
+    if (step < work_.steps) copy(step);
+    commit_copies();
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = TileT::kMultiplierThreads / 8;
+
+  __device__ void copy(int step) const {
+    const Sampling& s = f_.sampling;
+    const int row = threadIdx.x / 8, part = threadIdx.x % 8;
+    uint32_t chunk = work_.first_step + step;
+    const int tap = s.taps.split(chunk), channel = (chunk * 8 + part) * kFullPack<T>;
+    const int pitch = s.taps.value() * s.group_channels, output = work_.first_output + row;
+    const int rows_left = channel < s.group_channels ? s.group_outputs - output : 0;
+    const T* from = static_cast<const T*>(f_.weight) +
+                    int64_t{work_.group * s.group_outputs + output} * pitch +
+                    (tap * s.group_channels + channel);
+    char* to = buffer(step) + swizzled(row, part * 16);
+    if (f_.weight_aligned) {
+#pragma unroll
+      for (int i = 0; i < TileT::kOutputs; i += kRowsAtOnce) {
+        copy_or_zero(to + i * kStepBytes, from + int64_t{i} * pitch, i < rows_left);
+      }
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < TileT::kOutputs; i += kRowsAtOnce) {
+        copy_unaligned(to + i * kStepBytes, from + int64_t{i} * pitch,
+                       i < rows_left ? s.group_channels - channel : 0);
+      }
+    }
+  }
+
+  const Forward& f_;
+  const Work& work_;
+  char* buffers_;
+};
+
+// Runs all steps, and leaves the sums where the buffers were.
+template <typename T, Product P, typename TileT>
+__device__ __forceinline__ void multiply_tile(const Forward& f, const Work& work,
+                                              const SampleRing<TileT>& samples, char* buffers) {
+  constexpr int kAhead = TileT::kWeightStages - 1;
+  using MultiplierT = Multiplier<T, P, TileT>;
+  const WeightRing<T, TileT> weights(f, work, buffers);
+#pragma unroll 1
+  for (int step = 0; step < kAhead; ++step) weights.fetch(step);
+  MultiplierT multiplier;
+#pragma unroll 1
+  for (int step = 0; step < work.steps; ++step) {
+    wait_for_copies<kAhead - 1>();
+    publish_to_wgmma();
+    samples.wait_until_full(step);
+    if constexpr (MultiplierT::kAsynchronous) {
+      multiplier.multiply(samples.buffer(step), weights.buffer(step));
+      if (step > 0) samples.mark_free(step - 1);
+      samples.wait_for_multipliers();
+      weights.fetch(step + kAhead);
+    } else {
+      weights.fetch(step + kAhead);
+      multiplier.multiply(samples.buffer(step), weights.buffer(step));
+      samples.mark_free(step);
+    }
+  }
+  if constexpr (MultiplierT::kAsynchronous) multiplier.finish();
+  samples.wait_for_multipliers();
+  multiplier.store(reinterpret_cast<float*>(buffers));
+}
+
+// Adds up a cluster's sums in a fixed order, applies bias and activation, and writes the output.
+template <typename T, typename TileT>
+class Epilogue {
+ public:
+  // By the multipliers, before their first step.
+  __device__ void prepare(const Forward& f, const Work& work) {
+    const Sampling& s = f.sampling;
+    const int thread = threadIdx.x, first = work.group * s.group_outputs + work.first_output;
+    if (thread < TileT::kPixels) {
+      const OutputPixel pixel = f.order.pixel(s, min(work.first_pixel + thread, s.pixels - 1));
+      pixel_offsets_[thread] = f.y.offset(pixel.n, first, pixel.y, pixel.x);
+    }
+    if (thread < TileT::kOutputs) {
+      const bool present = f.bias.present() && work.first_output + thread < s.group_outputs;
+      bias_[thread / 4].item[thread % 4] =
+          present ? static_cast<float>(f.bias.as<const T>()[(first + thread) * f.bias.stride[0]])
+                  : 0;
+    }
+  }
+
+  // By all threads.
+  __device__ void run(const Forward& f, const Work& work, const float* sums) const {
+    const int splits = gridDim.y;
+    const int pixels = f.sampling.pixels - work.first_pixel;
+    const int outputs = f.sampling.group_outputs - work.first_output;
+    splits > 1 ? cluster_wait() : barrier_wait(0, TileT::kThreads);
+#pragma unroll 2
+    for (uint32_t item = blockIdx.y * TileT::kThreads + threadIdx.x; item < TileT::kPixels * kPacks;
+         item += splits * TileT::kThreads) {
+      const int pixel = f.y_along_channels ? item / kPacks : item % TileT::kPixels;
+      const int output = 4 * (f.y_along_channels ? item % kPacks : item / TileT::kPixels);
+      if (pixel >= pixels || output >= outputs) continue;
+      const float* place = sums + pixel * TileT::kSumPitch + output;
+      const float4 sum =
+          splits > 1 ? add_up(place, splits) : *reinterpret_cast<const float4*>(place);
+      const Pack<float, 4> bias = bias_[output / 4];
+      float values[4] = {sum.x, sum.y, sum.z, sum.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[i] = f.activation(values[i] + bias.item[i]);
+      const Pack<T, 4> pack = round_pack<T>(values);
+      T* to = f.y.as<T>() + pixel_offsets_[pixel] + output * f.y.stride[1];
+      if (f.y_packed) {
+        store_pack(to, pack);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (output + i < outputs) to[i * f.y.stride[1]] = pack.item[i];
+        }
+      }
+    }
+    // No block may end while another reads its sums.
+    if (splits > 1) cluster_wait();
+  }
+
+ private:
+  static constexpr int kPacks = TileT::kOutputs / 4;
+
+  static __device__ float4 add_up(const float* place, int splits) {
+    float4 parts[kMaxSplits], sum{};
+#pragma unroll
+    for (int i = 0; i < kMaxSplits; ++i) parts[i] = i < splits ? load_from_block(place, i) : sum;
+#pragma unroll
+    for (const float4& part : parts) {
+      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+    }
+    return sum;
+  }
+
+  int64_t pixel_offsets_[TileT::kPixels];
+  Pack<float, 4> bias_[kPacks];
+};
+
+// A tile that this architecture cannot run gets a launch bound that tells the host so.
+template <typename TileT>
+inline constexpr bool kCompiled = GRAFT_HAS_WGMMA || !TileT::kNeedsWgmma;
+
+template <typename T, Product P, typename TileT>
+__global__ void __launch_bounds__(kCompiled<TileT> ? TileT::kThreads : kWarp, 1)
+    forward_kernel(const __grid_constant__ Forward f) {
+  if constexpr (kCompiled<TileT>) {
+    __shared__ PointTable tables[kSamplerThreads / kWarp];
+    __shared__ Epilogue<T, TileT> epilogue;
+    char* buffers = dynamic_shared() + (0 - shared_address(dynamic_shared())) % kBufferAlignment;
+    const Work work = Work::of_block<TileT>(f);
+    const SampleRing<TileT> ring(buffers + WeightRing<T, TileT>::kBytes, f.sample_stages,
+                                 work.steps);
+    constexpr int kMultiplierWarps = TileT::kMultiplierThreads / kWarp;
+    const uint32_t warp = warp_number();
+    if (warp < kMultiplierWarps) {
+#if GRAFT_HAS_WGMMA
+      if constexpr (TileT::kNeedsWgmma) claim_registers<160>();
+#endif
+      epilogue.prepare(f, work);
+      multiply_tile<T, P>(f, work, ring, buffers);
+      epilogue.run(f, work, reinterpret_cast<const float*>(buffers));
+    } else {
+#if GRAFT_HAS_WGMMA
+      if constexpr (TileT::kNeedsWgmma) release_registers<96>();
+#endif
+      Sampler<T, P, TileT>(f, work, ring, tables, warp - kMultiplierWarps).run();
+      epilogue.run(f, work, reinterpret_cast<const float*>(buffers));
+    }
+  } else {
+    __trap();
+  }
+}
+
+}  // namespace trtgraft::deform

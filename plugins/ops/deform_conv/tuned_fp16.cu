@@ -1,0 +1,9 @@
+#include "ops/deform_conv/tuned_dispatch.cuh"
+
+namespace trtgraft::deform {
+
+Status convolve_fp16(const Call& call, const Geometry& geometry, Launched& launched) {
+  return convolve<__half, Product::kTensor>(call, geometry, kTensorCosts, launched);
+}
+
+}  // namespace trtgraft::deform

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "ops/deform_conv/tuned.h"
+
+// The backward kernel gives each block one tap, 64 input channels and a range of output channels.
+// The block keeps those weights in shared memory and their gradient in registers, and walks over
+// tiles of pixels. For each it multiplies the output's gradient by the weights, which gives the
+// samples' gradient, spreads that over the input, the offsets and the mask, and multiplies the
+// output's gradient by the samples that it met on the way.
+
+namespace trtgraft::deform {
+
+inline constexpr int kGradChannels = 64, kGradMaxOutputs = 256, kGradThreads = 256;
+
+// The layout of a block's shared memory. Rows have 16 spare bytes, to spread them over the banks.
+struct GradBuffers {
+  static constexpr int kValuePitch = kGradChannels + 4;
+
+  static constexpr int pixels(int element_bytes) { return 128 / element_bytes; }
+  static constexpr int sample_row_bytes(int element_bytes) {
+    return kGradChannels * element_bytes + 16;
+  }
+
+  GradBuffers() = default;
+  GradBuffers(int element_bytes, int outputs, int offset_groups)
+      : row_bytes(outputs * element_bytes + 16),
+        grads(kGradChannels * row_bytes),
+        values(grads + pixels(element_bytes) * row_bytes) {
+    // A float32 sample replaces its own gradient.
+    samples = element_bytes == 4 ? values : values + pixels(element_bytes) * kValuePitch * 4;
+    points = samples + pixels(element_bytes) * sample_row_bytes(element_bytes);
+    bytes = points + pixels(element_bytes) * offset_groups * 16;
+  }
+
+  // Of the weights, [channel][output] at offset 0, and of `grads`, [pixel][output].
+  int row_bytes;
+  // `values` are the samples' gradients and `samples` themselves, both [pixel][channel]. `points`
+  // are [offset group][pixel].
+  int grads, values, samples, points, bytes;
+};
+
+struct Backward {
+  explicit Backward(const Geometry& geometry) : sampling(geometry) {}
+
+  Sampling sampling;
+  Divisor output_width;
+  Tensor weight;
+  // Channels-last.
+  const void* grad;
+  int grad_pitch;
+  bool grad_aligned;
+  // Float32 sums, zero at the start. The input's are NHWC, the weights' OHWI, and the points' are
+  // [mask channel][pixel][y, x, mask, unused].
+  float *x_sums, *weight_sums, *point_sums, *bias_sums;
+  int channels;
+  // The channels that one thread handles at a time: 4, 2 or 1.
+  int pack;
+  // A block's outputs, a multiple of 16.
+  int outputs;
+  GradBuffers buffers;
+  Divisor chunks, output_tiles, groups;
+  // The blocks that share the pixels for each of the above.
+  int splits;
+};
+
+Status launch_backward(const Call& call, const Geometry& geometry, const Backward& backward,
+                       int64_t blocks, Launched& launched);
+
+}  // namespace trtgraft::deform

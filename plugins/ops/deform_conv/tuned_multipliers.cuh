@@ -1,0 +1,172 @@
+#pragma once
+
+#include "ops/deform_conv/tuned_fragments.cuh"
+#include "ops/deform_conv/tuned_tile.cuh"
+
+// Three ways to add one step's samples times its weights to a tile's sums.
+
+namespace trtgraft::deform {
+
+// A warp has 32 pixels and half the outputs.
+template <typename T, Product P, typename TileT>
+class WarpMultiplier {
+ public:
+  static constexpr bool kAsynchronous = false;
+
+  __device__ void multiply(const char* samples, const char* weights) {
+    const FragmentLane a_lane = FragmentLane::a(lane()), b_lane = FragmentLane::b(lane());
+#pragma unroll(P == Product::kTensor ? 4 : 1)
+    for (int byte = 0; byte < kStepBytes; byte += kSliceBytes) {
+      const char* rows = samples + swizzled(first_pixel() + a_lane.row, byte + a_lane.byte);
+      const char* columns = weights + swizzled(first_output() + b_lane.row, byte + b_lane.byte);
+      uint32_t a[kM * 4], b[kN * 2];
+#pragma unroll
+      for (int m = 0; m < kM; ++m) load_matrices(a + 4 * m, rows + 16 * m * kStepBytes);
+#pragma unroll
+      for (int n = 0; n < kN; n += 2) load_matrices(b + 2 * n, columns + 8 * n * kStepBytes);
+      multiply_fragments<T, P, kM, kN>(sums_, a, b);
+    }
+  }
+
+  __device__ void store(float* tile) const {
+    float* mine = tile + first_pixel() * TileT::kSumPitch + first_output();
+#pragma unroll
+    for (int m = 0; m < kM; ++m) {
+#pragma unroll
+      for (int n = 0; n < kN; ++n) {
+        store_fragment(mine + 16 * m * TileT::kSumPitch + 8 * n, TileT::kSumPitch, lane(),
+                       sums_[m][n]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kM = 2, kN = TileT::kOutputs / 16;
+
+  static __device__ int lane() { return threadIdx.x % kWarp; }
+  static __device__ int first_pixel() { return threadIdx.x / (2 * kWarp) * 32; }
+  static __device__ int first_output() { return threadIdx.x / kWarp % 2 * 8 * kN; }
+
+  float sums_[kM][kN][4] = {};
+};
+
+// A thread has 8 pixels and every 16th output.
+template <typename TileT>
+class ScalarMultiplier {
+ public:
+  static constexpr bool kAsynchronous = false;
+
+  __device__ void multiply(const char* samples, const char* weights) {
+#pragma unroll 1
+    for (int byte = 0; byte < kStepBytes; byte += 16) {
+      const char* rows = samples + swizzled(threadIdx.x / 16, byte);
+      const char* columns = weights + swizzled(threadIdx.x % 16, byte);
+      float4 a[kM];
+#pragma unroll
+      for (int m = 0; m < kM; ++m) {
+        a[m] = *reinterpret_cast<const float4*>(rows + m * kPixelStep * kStepBytes);
+      }
+#pragma unroll
+      for (int n = 0; n < kN; ++n) {
+        const float4 b = *reinterpret_cast<const float4*>(columns + n * 16 * kStepBytes);
+#pragma unroll
+        for (int m = 0; m < kM; ++m) {
+          float& sum = sums_[m][n];
+          sum = fmaf(a[m].w, b.w, fmaf(a[m].z, b.z, fmaf(a[m].y, b.y, fmaf(a[m].x, b.x, sum))));
+        }
+      }
+    }
+  }
+
+  __device__ void store(float* tile) const {
+    float* mine = tile + threadIdx.x / 16 * TileT::kSumPitch + threadIdx.x % 16;
+#pragma unroll
+    for (int m = 0; m < kM; ++m) {
+#pragma unroll
+      for (int n = 0; n < kN; ++n) mine[m * kPixelStep * TileT::kSumPitch + n * 16] = sums_[m][n];
+    }
+  }
+
+ private:
+  static constexpr int kM = 8, kN = TileT::kOutputs / 16, kPixelStep = TileT::kPixels / kM;
+
+  float sums_[kM][kN] = {};
+};
+
+#if GRAFT_HAS_WGMMA
+
+// A warpgroup has 64 pixels and all the outputs.
+template <typename T, typename TileT>
+class WarpgroupMultiplier {
+ public:
+  // multiply() returns when the step before is done.
+  static constexpr bool kAsynchronous = true;
+
+  __device__ WarpgroupMultiplier() {
+#pragma unroll
+    for (int i = 0; i < TileT::kOutputs / 2; ++i) sums_[i] = 0;
+    pin_sums();
+  }
+
+  __device__ void multiply(const char* samples, const char* weights) {
+    const uint64_t a = describe(samples + warpgroup_ * 64 * kStepBytes), b = describe(weights);
+    wgmma_begin();
+#pragma unroll
+    for (int byte = 0; byte < kStepBytes; byte += kSliceBytes) {
+#pragma unroll
+      for (int n = 0; n < TileT::kOutputs; n += kWidth) {
+        wgmma<T, kWidth>(sums_ + n / 2, a + byte / 16, b + (n * kStepBytes + byte) / 16);
+      }
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+  }
+
+  __device__ void finish() {
+    wgmma_wait<0>();
+    pin_sums();
+  }
+
+  __device__ void store(float* tile) const {
+    float* mine = tile + threadIdx.x / kWarp * 16 * TileT::kSumPitch;
+#pragma unroll
+    for (int n = 0; n < TileT::kOutputs; n += 8) {
+      store_fragment(mine + n, TileT::kSumPitch, threadIdx.x % kWarp, sums_ + n / 2);
+    }
+  }
+
+ private:
+  // One instruction's operands must fit the 128 registers that a block of 512 threads starts with.
+  static constexpr int kWidth = TileT::kOutputs < 128 ? TileT::kOutputs : 128;
+
+  static __device__ uint64_t describe(const char* rows) {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    constexpr uint64_t kEightRows = uint64_t{8 * kStepBytes / 16} << 32;
+    return kSwizzle128 | kEightRows | 1 << 16 | (shared_address(rows) & 0x3ffff) / 16;
+  }
+
+  __device__ void pin_sums() {
+#pragma unroll
+    for (int i = 0; i < TileT::kOutputs / 2; ++i) pin(sums_[i]);
+  }
+
+  const int warpgroup_ = warp_number() / 4;
+  float sums_[TileT::kOutputs / 2];
+};
+
+template <typename T, typename TileT>
+using TensorMultiplier = WarpgroupMultiplier<T, TileT>;
+
+#else
+
+template <typename T, typename TileT>
+using TensorMultiplier = WarpMultiplier<T, Product::kTensor, TileT>;
+
+#endif
+
+template <typename T, Product P, typename TileT>
+using Multiplier = std::conditional_t<
+    P == Product::kTensor, TensorMultiplier<T, TileT>,
+    std::conditional_t<P == Product::kSplit, WarpMultiplier<T, P, TileT>, ScalarMultiplier<TileT>>>;
+
+}  // namespace trtgraft::deform
