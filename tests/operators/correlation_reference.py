@@ -1,4 +1,4 @@
-"""Two independent statements of the correlation, for the tests and the benchmarks."""
+"""Two independent statements of the correlation."""
 
 import itertools
 
@@ -41,3 +41,8 @@ def by_slices(a, b, *, max_displacement, kernel_size=1, stride1=1, stride2=1, pa
     if kernel_size == stride1 == 1:
         return result
     return functional.avg_pool2d(result, kernel_size, stride1)
+
+
+def gradients_by_slices(a, b, grad, **attributes):
+    inputs = [x.detach().requires_grad_() for x in (a, b)]
+    return torch.autograd.grad(by_slices(*inputs, **attributes), inputs, grad)

@@ -1,4 +1,4 @@
-#include "ops/correlation/geometry.h"
+#include "ops/correlation/tiling.h"
 
 namespace trtgraft::correlation {
 namespace {
@@ -95,6 +95,14 @@ class Correlation final : public Base {
 
   Status run_generic(const Call& call) const override { return forward_generic(call, bind(call)); }
 
+  Status run_tuned(const Call& call, Launched& launched) const override {
+    const Geometry g = bind(call);
+    if (!can_tile(g)) return Status::declined();
+    launched.zeroed_padding = cost_axes_ == Axes::kNchw;
+    return g.a.type == DType::kFloat32 ? forward_float(call, g, launched)
+                                       : forward_half(call, g, launched);
+  }
+
  private:
   Geometry bind(const Call& call) const {
     Geometry g = geometry(call, call.out[0]);
@@ -125,6 +133,14 @@ class CorrelationGrad final : public Base {
   }
 
   Status run_generic(const Call& call) const override { return backward_generic(call, bind(call)); }
+
+  Status run_tuned(const Call& call, Launched& launched) const override {
+    const Geometry g = bind(call);
+    if (!can_tile(g)) return Status::declined();
+    launched.zeroed_padding = feature_axes_ == Axes::kNchw;
+    return g.a.type == DType::kFloat32 ? backward_float(call, g, launched)
+                                       : backward_half(call, g, launched);
+  }
 
  private:
   Geometry bind(const Call& call) const {

@@ -1,0 +1,35 @@
+#include "ops/correlation/backward_float.cuh"
+
+namespace trtgraft::correlation {
+namespace {
+
+template <int Radius, int Channels>
+struct Policy {
+  static constexpr int kRadius = Radius, kChannels = Channels, kRows = 4, kResidentBlocks = 3;
+};
+
+template <int Radius, bool Planar>
+Status launch(const Call& call, const Geometry& g, Launched& launched) {
+  constexpr bool kNarrow = Radius == kNarrowRadius;
+  if (g.channels() > 32) {
+    const Status status = launch_backward<FloatBackward<Policy<Radius, 64>, Planar>>(
+        call, g, kNarrow ? "float_narrow_64" : "float_wide_64", launched);
+    if (!is_declined(status)) return status;
+  }
+  return launch_backward<FloatBackward<Policy<Radius, 32>, Planar>>(
+      call, g, kNarrow ? "float_narrow_32" : "float_wide_32", launched);
+}
+
+template <bool Planar>
+Status dispatch(const Call& call, const Geometry& g, Launched& launched) {
+  return g.radius() <= kNarrowRadius ? launch<kNarrowRadius, Planar>(call, g, launched)
+                                     : launch<kWideRadius, Planar>(call, g, launched);
+}
+
+}  // namespace
+
+Status backward_float(const Call& call, const Geometry& g, Launched& launched) {
+  return is_planar(g.b) ? dispatch<true>(call, g, launched) : dispatch<false>(call, g, launched);
+}
+
+}  // namespace trtgraft::correlation
