@@ -49,9 +49,24 @@ class Detector(nn.Module):
             self.neck.append(nn.ConvTranspose2d(outputs, outputs, 4, 2, 1, bias=False))
             self.neck.extend([nn.BatchNorm2d(outputs), nn.ReLU()])
         self.heat, self.extent, self.shift = head(CLASSES), head(2), head(2)
-        randomise(self)
+        self._randomise()
         self.trained_backbone = pretrained and self._load_backbone()
         self._calibrate()
+
+    @torch.no_grad()
+    def _randomise(self) -> None:
+        """Offsets of about a pixel, of which the smaller part depends on the image.
+
+        Random features are noise from one pixel to the next, so larger offsets that followed them
+        would multiply fp16's rounding errors by hundreds, as would full-size residual branches.
+        """
+        randomise(self)
+        for name, layer in self.named_modules():
+            if isinstance(layer, Deformable):
+                layer.steer.weight.mul_(0.15)
+                nn.init.normal_(layer.steer.bias)
+            elif name.endswith(".bn2"):
+                layer.weight.mul_(0.2)
 
     def _load_backbone(self) -> bool:
         try:
@@ -65,7 +80,7 @@ class Detector(nn.Module):
 
     @torch.no_grad()
     def _calibrate(self) -> None:
-        """Fit the untrained normalisations to one batch, which keeps offsets near a pixel."""
+        """Fit the untrained normalisations to one batch, to keep activations near unit size."""
         self.train()
         self.backbone.train(not self.trained_backbone)
         for layer in self.modules():
