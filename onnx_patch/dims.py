@@ -1,12 +1,13 @@
 """Symbolic extents: integer polynomials over the dimensions that only a run decides.
 
-Two dims compare equal only when they are equal for every input. Unequal dims may still
-coincide at run time.
+Two dims compare equal only when they are equal for every input that is not empty. Unequal dims
+may still coincide at run time.
 """
 
 from __future__ import annotations
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,9 +16,18 @@ from typing import TypeAlias
 _Monomial: TypeAlias = tuple[str, ...]
 _MAX_TERMS = 12
 _MAX_DEGREE = 8
+_MAX_DIVISOR = 1 << 31
 _MAX_COEFFICIENT = 1 << 64
 # The first character of an atom says where it came from.
 _NAMED, _UNSIGNED, _SIGNED = "$", "#", "~"
+
+
+class _Floor(str):
+    """The atom `numerator // divisor`, which remembers both so that nested floors can merge."""
+
+    numerator: Dim
+    divisor: int
+    least: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -143,10 +153,20 @@ def truncating_divide(a: Dim, b: Dim) -> Dim:
     """ONNX's integer Div, which rounds toward zero."""
     if isinstance(a, int) and isinstance(b, int):
         return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-    if is_nonnegative(a) and is_nonnegative(b):
+    if (least := _least(a)) is not None and least >= 0 and is_nonnegative(b):
         return a // b
     quotient = _exact_quotient(a, b)
     return opaque("div", a, b, signed=True) if quotient is None else quotient
+
+
+def _least(dim: Dim) -> int | None:
+    """A lower bound, given that no input is empty."""
+    if has_unknown_sign(dim) or any(atoms and value < 0 for atoms, value in _terms(dim)):
+        return None
+    return sum(
+        value * math.prod(a.least if isinstance(a, _Floor) else a[0] == _NAMED for a in atoms)
+        for atoms, value in _terms(dim)
+    )
 
 
 def _terms(dim: Dim) -> tuple[tuple[_Monomial, int], ...]:
@@ -186,7 +206,23 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     if isinstance(b, int) and b > 0:
         whole = _polynomial({atoms: value // b for atoms, value in _terms(a)})
         rest = _polynomial({atoms: value % b for atoms, value in _terms(a)})
-        if isinstance(rest, int):
-            return whole
-        return whole + opaque("floor", rest, b, signed=has_unknown_sign(rest))
+        return whole if isinstance(rest, int) else whole + _floor(rest, b)
     return opaque("floor", a, b, signed=not (is_nonnegative(a) and is_nonnegative(b)))
+
+
+def _floor(numerator: Symbol, divisor: int) -> Dim:
+    """One spelling for a floor whose coefficients are all below its divisor."""
+    common = math.gcd(divisor, *(value for atoms, value in numerator.terms if atoms))
+    if common > 1:
+        reduced = _polynomial({atoms: value // common for atoms, value in numerator.terms})
+        return reduced // (divisor // common)
+    for atoms, value in numerator.terms:
+        inner = atoms[0] if value == 1 and len(atoms) == 1 else None
+        if isinstance(inner, _Floor) and inner.divisor * divisor <= _MAX_DIVISOR:
+            others = numerator - Symbol(((atoms, 1),))
+            return (inner.numerator + others * inner.divisor) // (inner.divisor * divisor)
+    ((name,), _), *_ = opaque("floor", numerator, divisor, signed=has_unknown_sign(numerator)).terms
+    atom = _Floor(name)
+    atom.numerator, atom.divisor = numerator, divisor
+    atom.least = (_least(numerator) or 0) // divisor
+    return Symbol((((atom,), 1),))

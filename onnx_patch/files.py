@@ -112,7 +112,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     if content[8:10] == b'{"':
         raise ModelError(f"{path} holds safetensors weights, not an ONNX model")
     try:
-        model = onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError:
         raise ModelError(f"{path} is truncated or damaged, or is not an ONNX model") from None
     # The opsets follow the graph in the file, so a cut between the two still parses.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -85,7 +85,7 @@ def _fits(graph: Graph, tensor: Tensor, half: DType) -> bool:
     if values is None:
         return True
     largest = np.abs(values).max(initial=0, where=np.isfinite(values))
-    limits = ml_dtypes.finfo(half)
+    limits = ml_dtypes.finfo(half)  # type: ignore[no-untyped-call]
     return bool(largest == 0 or float(limits.smallest_normal) <= largest <= float(limits.max))
 
 
@@ -121,7 +121,7 @@ def _standard_edges(graph: Graph, node: Node) -> tuple[list[int], list[int]]:
     }
 
     def tied(
-        tensors: list[Tensor], formals: list[onnx.defs.OpSchema.FormalParameter]
+        tensors: list[Tensor], formals: Sequence[onnx.defs.OpSchema.FormalParameter]
     ) -> dict[int, str]:
         names = {i: formals[min(i, len(formals) - 1)].type_str for i in range(len(tensors))}
         return {i: n for i, n in names.items() if n in flexible and tensors[i].dtype in DATA_TYPES}

@@ -159,7 +159,7 @@ def _slice(graph: Graph, node: Node, arrays: Sequence[Array]) -> Array:
     index = [slice(None)] * arrays[0].ndim
     for axis, start, end, step in cuts:
         # Going backwards, ONNX clamps a start before the first element to it. Python does not.
-        first = max(start, -arrays[0].shape[axis])
+        first = dims.maximum(start, -arrays[0].shape[axis])
         index[axis] = slice(first, end, step)
     return arrays[0][tuple(index)]
 

@@ -44,6 +44,8 @@ def onnxruntime_has(plugin: Plugin) -> bool:
 
 def resize(job: Job) -> list[Value]:
     (x,), addend = job.inputs(), job.optional("addend")
+    if addend is not None:
+        job.graph.assume_rank(addend.tensor, x.rank)
     y = _resize_node(job, x) if _has_node(job) else _resize_by_gathers(job, x)
     return [y if addend is None else y + addend]
 
@@ -72,6 +74,7 @@ def resize_concat(job: Job) -> list[Value]:
 
 def resize_grad(job: Job) -> list[Value]:
     grad, x = job.inputs()
+    job.graph.assume_rank(grad.tensor, x.rank)
     extents = [grad.extent(axis) for axis in job.get("axes")]
     result = grad
     for axis in _axes(job, x, extents, _given_scales(job, x)):
@@ -120,7 +123,7 @@ def _given_scales(job: Job, x: Value) -> list[Value] | None:
     scales = job.optional("scales")
     if scales is None and job.get("scales"):
         scales = x.constant(job.get("scales"), FLOAT32)
-    return scales and [scales.pick(index) for index in range(len(job.get("axes")))]
+    return None if scales is None else [scales.pick(i) for i in range(len(job.get("axes")))]
 
 
 def _output_extents(job: Job, x: Value) -> tuple[list[Value], list[Value] | None]:

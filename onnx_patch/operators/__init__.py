@@ -58,7 +58,7 @@ _SIGNATURES: dict[str, tuple[range, Callable[[Plugin], list[Output]]]] = {
     "GraftResizeConcat": (range(1, 9), resize.concat_outputs),
     "GraftResizeGrad": (range(2, 3), resize.gradient_outputs),
     "GraftPad": (range(1, 2), pad.pad_outputs),
-    "GraftPadGrad": (range(2, 3), resize.gradient_outputs),
+    "GraftPadGrad": (range(2, 3), pad.gradient_outputs),
     "GraftGridSample": (range(2, 3), grid_sample.grid_sample_outputs),
     "GraftGridSampleGrad": (range(3, 4), grid_sample.gradient_outputs),
     "GraftResampler": (range(2, 3), grid_sample.resampler_outputs),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from onnx_patch.dims import Dim, Shape, differ, opaque
 from onnx_patch.errors import ModelError, Refusal
 from onnx_patch.ir import DType, Node, Tensor
@@ -60,7 +62,16 @@ def number(attributes: Attributes, name: str, default: float) -> float:
     return float(value)
 
 
-def distinct_axes(axes: Sequence[Dim], rank: int) -> list[int]:
+def numbers(values: object, role: str, count: int) -> list[float]:
+    array = np.asarray(values)
+    if array.shape != (count,) or array.dtype.kind in "cOSU":
+        raise ModelError(f"{role} must be a list of {count} numbers")
+    return [float(value) for value in array]
+
+
+def distinct_axes(axes: object, rank: int) -> list[int]:
+    if not isinstance(axes, Sequence):
+        raise ModelError(f"axes is {axes!r}, not a list")
     valid = [axis % rank for axis in axes if isinstance(axis, int) and -rank <= axis < rank]
     if len(set(valid)) != len(axes):
         raise ModelError(f"axes {list(axes)} are not distinct axes of a {rank}-D tensor")

@@ -71,6 +71,7 @@ def grid_sample_outputs(plugin: Plugin) -> list[Output]:
     x, grid = plugin.inputs[:2]
     checks.choice(plugin.attributes, "mode", _MODES)
     checks.choice(plugin.attributes, "padding_mode", _PADDING_MODES)
+    checks.integer(plugin.attributes, "align_corners", 0)
     rank = len(x.shape or grid.shape or ())
     if not rank:
         return [(x.dtype, None)]

@@ -23,7 +23,9 @@ def from_pad(graph: Graph, node: Node) -> Plugin | None:
         return None
     in_attribute = graph.opset < 11
     x, *rest = checks.required_inputs(node, ["data"] if in_attribute else ["data", "pads"], 2)
-    pads = graph.add_constant(node.attrs.get("pads", []), INT64) if in_attribute else rest[0]
+    pads = graph.add_constant(node.attrs.get("pads", [])) if in_attribute else rest[0]
+    if pads.dtype is not None and pads.dtype.kind != "i":
+        raise ModelError("pads must be a list of integers")
     mode = checks.choice(node.attrs, "mode", _MODES)
     if node.input(3) is None and pads.shape and isinstance(pads.shape[0], int):
         graph.assume_rank(x, min(pads.shape[0] // 2, MAX_RANK))
@@ -155,3 +157,12 @@ def pad_outputs(plugin: Plugin) -> list[Output]:
         raise ModelError(f"pads {pads} on axes {axes} crop more than shape {list(x.shape)} has")
     changes = dict(zip(axes, extents, strict=True))
     return [(x.dtype, tuple(changes.get(axis, dim) for axis, dim in enumerate(x.shape)))]
+
+
+def gradient_outputs(plugin: Plugin) -> list[Output]:
+    grad, x = plugin.inputs
+    checks.choice(plugin.attributes, "mode", _MODES)
+    if x.shape is not None:
+        checks.shape_of(grad, len(x.shape), "the gradient")
+        padded_axes(plugin, len(x.shape))
+    return [(grad.dtype, x.shape)]

@@ -78,7 +78,7 @@ def from_bicubic_interpolate(graph: Graph, node: Node) -> Plugin:
     factors = np.atleast_1d(node.attrs.get("scale_factor", []))
     if factors.shape not in ((1,), (2,)) or factors.dtype.kind not in "fi":
         raise ModelError("scale_factor must hold a factor for the height and one for the width")
-    scales = _valid_scales(np.broadcast_to(factors, 2).tolist())
+    scales = _valid_scales(np.broadcast_to(factors, 2), 2)
     coordinates = (
         "align_corners" if checks.integer(node.attrs, "align_corners", 0) else "half_pixel"
     )
@@ -93,7 +93,7 @@ def from_bicubic_interpolate(graph: Graph, node: Node) -> Plugin:
 def _from_legacy(graph: Graph, node: Node) -> Plugin:
     in_attribute = "scales" in node.attrs
     x, *rest = checks.required_inputs(node, ["X"] if in_attribute else ["X", "scales"])
-    scales = graph.add_constant(node.attrs["scales"], FLOAT32) if in_attribute else rest[0]
+    scales = graph.add_constant(node.attrs["scales"]) if in_attribute else rest[0]
     spelled = str(node.attrs.get("mode", "nearest"))
     mode = checks.choice(
         {"mode": _LEGACY_MODES.get(spelled, spelled)}, "mode", ("nearest", "linear")
@@ -114,9 +114,10 @@ def _legacy_rounding(graph: Graph, node: Node, scales: Tensor) -> str:
     if node.op == "Upsample":
         return "floor"
     values = graph.constant(scales)
-    if values is None or ((values < 1).any() and (values > 1).any()):
+    factors = [] if values is None else _valid_scales(values, values.size)
+    if not factors or min(factors) < 1 < max(factors):
         raise Refusal("opset 10 rounds by the direction of each axis, and these may differ")
-    return "ceil" if (values < 1).any() else "floor"
+    return "ceil" if min(factors) < 1 else "floor"
 
 
 def _nonempty(tensor: Tensor | None) -> Tensor | None:
@@ -144,6 +145,8 @@ def _axes(graph: Graph, x: Tensor, target: Tensor, listed: Sequence[int] | None)
     rank = len(x.shape)
     axes = list(range(rank)) if listed is None else checks.distinct_axes(listed, rank)
     checks.expect_shape(target, (len(axes),), "scales or sizes")
+    if not axes:
+        raise Refusal("it resizes no axis")
     return axes
 
 
@@ -159,7 +162,7 @@ def _with_roi(graph: Graph, plugin: Plugin, roi: Tensor | None) -> Plugin:
         return plugin
     checks.expect_shape(roi, (2 * len(plugin.attributes["axes"]),), "roi")
     if (values := graph.constant(roi)) is not None:
-        return plugin.updated(attributes={"roi": values.astype(FLOAT32).tolist()})
+        return plugin.updated(attributes={"roi": checks.numbers(values, "roi", values.size)})
     if roi.dtype != FLOAT32:
         cast = functools.partial(graph.add, "Cast", [roi], to=element_type(FLOAT32))
         return plugin.updated(optional={"roi": Deferred(FLOAT32, roi.shape, cast)})
@@ -168,7 +171,7 @@ def _with_roi(graph: Graph, plugin: Plugin, roi: Tensor | None) -> Plugin:
 
 def _narrow(plugin: Plugin, unchanged: Sequence[bool]) -> tuple[Plugin, list[int]]:
     """Drop the axes that the resize leaves alone, and give the positions of the others."""
-    axes, roi = plugin.attributes["axes"], plugin.attributes.get("roi")
+    axes, roi = plugin.attributes["axes"], plugin.attributes.get("roi", [])
     count = len(axes)
     if "roi" in plugin.optional or "keep_aspect_ratio_policy" in plugin.attributes:
         return plugin, list(range(count))
@@ -177,7 +180,7 @@ def _narrow(plugin: Plugin, unchanged: Sequence[bool]) -> tuple[Plugin, list[int
     kept = sorted(kept or [count - 1], key=axes.__getitem__)
     narrowed = {
         "axes": [axes[i] for i in kept],
-        "roi": roi and [roi[i] for i in kept] + [roi[count + i] for i in kept],
+        "roi": [roi[side + i] for side in (0, count) for i in kept] if roi else None,
     }
     return plugin.updated(attributes=narrowed), kept
 
@@ -207,7 +210,7 @@ def _by_scale_tensor(graph: Graph, plugin: Plugin, scales: Tensor) -> Plugin:
         compute = functools.partial(_scale_shape, graph, plugin, scales)
         size = carrier(graph, extents, compute, from_data=not graph.is_shape_derived(scales))
         return plugin.updated(optional={"size": size, "scales": scales})
-    factors = _valid_scales(values.tolist())
+    factors = _valid_scales(values, len(plugin.attributes["axes"]))
     plugin, kept = _narrow(plugin, [factor == 1 for factor in factors])
     factors = [factors[i] for i in kept]
     plugin = plugin.updated(attributes={"scales": factors})
@@ -216,8 +219,9 @@ def _by_scale_tensor(graph: Graph, plugin: Plugin, scales: Tensor) -> Plugin:
     return _with_scaled_extents(graph, plugin, factors)
 
 
-def _valid_scales(scales: Sequence[float]) -> list[float]:
-    if not all(0 < scale <= checks.INT32_MAX for scale in scales):
+def _valid_scales(values: object, count: int) -> list[float]:
+    scales = checks.numbers(values, "scales", count)
+    if not all(2**-31 < scale <= checks.INT32_MAX for scale in scales):
         raise ModelError(f"scales {list(scales)} must all be positive and below 2^31")
     return [float(np.float32(scale)) for scale in scales]
 
@@ -315,6 +319,11 @@ def resized_shape(plugin: Plugin) -> Shape | None:
     policy = _settings(plugin.attributes).get("keep_aspect_ratio_policy")
     if not isinstance(plugin.attributes.get("axes"), list | tuple):
         raise ModelError("the attribute axes is missing")
+    count = len(plugin.attributes["axes"])
+    if "scales" in plugin.attributes:
+        _valid_scales(plugin.attributes["scales"], count)
+    if "roi" in plugin.attributes:
+        checks.numbers(plugin.attributes["roi"], "roi", 2 * count)
     if x.shape is None:
         return None if addend is None else addend.shape
     axes = checks.distinct_axes(plugin.attributes["axes"], len(x.shape))
@@ -323,8 +332,8 @@ def resized_shape(plugin: Plugin) -> Shape | None:
         wanted = _keep_aspect(extents, wanted, policy) if policy else wanted
     elif addend is not None:
         wanted = tuple(checks.shape_of(addend, len(x.shape), "the addend")[a] for a in axes)
-    elif len(plugin.attributes.get("scales", ())) == len(axes):
-        scales = map(simplest_fraction, _valid_scales(plugin.attributes["scales"]))
+    elif "scales" in plugin.attributes:
+        scales = map(simplest_fraction, plugin.attributes["scales"])
         wanted = tuple(
             e * s.numerator // s.denominator for e, s in zip(extents, scales, strict=True)
         )
@@ -353,8 +362,9 @@ def resize_outputs(plugin: Plugin) -> list[Output]:
 
 def argmax_outputs(plugin: Plugin) -> list[Output]:
     checks.shape_of(plugin.inputs[0], 4, "the input")
+    checks.integer(plugin.attributes, "select_last_index", 0)
     shape = resized_shape(plugin)
-    kept = (1,) if plugin.attributes.get("keepdims", 1) else ()
+    kept = (1,) if checks.integer(plugin.attributes, "keepdims", 1) else ()
     return [(INT32, shape and (shape[0], *kept, *shape[2:]))]
 
 
@@ -367,5 +377,8 @@ def concat_outputs(plugin: Plugin) -> list[Output]:
 
 
 def gradient_outputs(plugin: Plugin) -> list[Output]:
-    """For GraftResizeGrad and GraftPadGrad, whose result is shaped like their second input."""
-    return [(plugin.inputs[0].dtype, plugin.inputs[1].shape)]
+    grad, x = plugin.inputs
+    if x.shape is not None:
+        forward = plugin.updated(inputs=[x], optional={"addend": grad})
+        checks.expect_shape(grad, resized_shape(forward) or (), "the gradient")
+    return [(grad.dtype, x.shape)]

@@ -111,6 +111,14 @@ def test_shapes_flow_through_foreign_nodes_and_stay_symbolic():
     assert graph.main.outputs[0].shape == (n, 25, h * w)
 
 
+def test_strided_extents_have_one_spelling():
+    h = strided = dims.named("h")
+    for _ in range(3):
+        strided = (strided + 2 - 3) // 2 + 1
+    assert strided == dims.truncating_divide(h - 1, 8) + 1
+    assert strided != h // 8
+
+
 _OPERATIONS = [
     (operator.add, operator.add),
     (operator.sub, operator.sub),
@@ -125,7 +133,7 @@ _OPERATIONS = [
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(
-    st.tuples(st.integers(0, 20), st.integers(0, 20)),
+    st.tuples(st.integers(1, 20), st.integers(1, 20)),
     st.lists(
         st.tuples(st.sampled_from(_OPERATIONS), st.integers(0, 99), st.integers(0, 99)), max_size=8
     ),
