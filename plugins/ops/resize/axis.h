@@ -36,7 +36,8 @@ struct Filter {
 
 template <typename I>
 GRAFT_HD I clamp_index(I index, I last) {
-  return index < 0 ? 0 : index > last ? last : index;
+  const I below = index > last ? last : index;
+  return below < 0 ? 0 : below;
 }
 
 template <typename I, typename A>
@@ -100,6 +101,13 @@ GRAFT_HD void cubic_weights(Position<I, A> at, I last, A a, bool exclude_outside
     total += weight[tap];
   }
   for (int tap = 0; tap < 4; ++tap) weight[tap] /= total == 0 ? 1 : total;
+  // Excluded taps read the outermost pixel. They share its weight, since 0 times infinity is NaN.
+  for (int tap = 1; tap >= 0; --tap) {
+    if (at.base + tap < 1) weight[tap] = weight[tap + 1] /= 2;
+  }
+  for (int tap = 2; tap < 4; ++tap) {
+    if (at.base + tap - 1 > last) weight[tap] = weight[tap - 1] /= 2;
+  }
 }
 
 struct Axis {
@@ -222,13 +230,15 @@ class Window {
   GRAFT_HD int64_t pixel(int64_t tap) const { return clamp_index(first_ + tap, last_); }
 
   GRAFT_HD A weight(int64_t tap) const {
-    if (narrowing_ == 1) {
+    if (!widened_) {
       return tap == 0 ? weight_[0] : tap == 1 ? weight_[1] : tap == 2 ? weight_[2] : weight_[3];
     }
-    const A distance = std::abs((static_cast<A>(tap - centre_) - fraction_) * narrowing_);
-    if (!cubic_) return distance < 1 ? (1 - distance) * gain_ : 0;
+    const A distance =
+        std::abs((static_cast<A>(tap - wide_.centre) - wide_.fraction) * wide_.narrowing);
+    if (!cubic_) return distance < 1 ? (1 - distance) * wide_.gain : 0;
     if (distance >= 2) return 0;
-    return (distance <= 1 ? cubic_near(distance, a_) : cubic_far(distance, a_)) * gain_;
+    return (distance <= 1 ? cubic_near(distance, wide_.a) : cubic_far(distance, wide_.a)) *
+           wide_.gain;
   }
 
   // The sum over the taps that read this pixel.
@@ -256,13 +266,10 @@ class Window {
   }
 
   GRAFT_HD void widen(const Axis& axis, const Filter& filter, Position<int64_t, A> at) {
+    widened_ = true;
     cubic_ = filter.mode == Mode::kCubic;
-    a_ = static_cast<A>(filter.cubic_a);
-    // Kept below 1, which is the mark of a window that was not widened.
-    narrowing_ =
-        std::fmin(static_cast<A>(axis.narrowing), sizeof(A) == 4 ? A(1 - 0x1p-24) : A(1 - 0x1p-53));
-    fraction_ = at.fraction;
-    const auto reach = static_cast<int64_t>(std::ceil((cubic_ ? 2 : 1) / narrowing_));
+    const auto narrowing = static_cast<A>(axis.narrowing);
+    const auto reach = static_cast<int64_t>(std::ceil((cubic_ ? 2 : 1) / narrowing));
     int64_t end = at.base + reach;
     first_ = at.base + 1 - reach;
     if (filter.exclude_outside) {
@@ -270,16 +277,23 @@ class Window {
       end = clamp_index(end, last_);
     }
     taps_ = end - first_ + 1;
-    centre_ = at.base - first_;
+    wide_ = {at.base - first_, at.fraction, narrowing, static_cast<A>(filter.cubic_a), 1};
     A total = 0;
     for (int64_t tap = 0; tap < taps_; ++tap) total += weight(tap);
-    gain_ = total == 0 ? 1 : 1 / total;
+    wide_.gain = total == 0 ? 1 : 1 / total;
   }
 
-  int64_t first_ = 0, taps_ = 1, last_ = 0, centre_ = 0;
-  A weight_[4] = {1, 0, 0, 0};
-  A narrowing_ = 1, fraction_ = 0, gain_ = 1, a_ = 0;
-  bool cubic_ = false, extrapolated_ = false;
+  struct Widened {
+    int64_t centre;
+    A fraction, narrowing, a, gain;
+  };
+
+  int64_t first_ = 0, taps_ = 1, last_ = 0;
+  union {
+    A weight_[4] = {1, 0, 0, 0};
+    Widened wide_;
+  };
+  bool widened_ = false, cubic_ = false, extrapolated_ = false;
 };
 
 // The output indices [begin, end) whose windows may hold an input pixel.

@@ -71,7 +71,7 @@ struct LabelPixel {
       sampler(x, first * x.stride[1], x.stride[1], lanes, value);
       for (int lane = 0; lane < lanes; ++lane) {
         const A score = as_stored(value[lane]);
-        if (label >= 0 && !beats(score, best)) continue;
+        if (label >= 0 && !beats(score, best, job.select_last)) continue;
         best = score;
         label = first + lane;
       }
@@ -86,18 +86,12 @@ struct LabelPixel {
     if (job.x.type == DType::kBFloat16) return __bfloat162float(__float2bfloat16_rn(single));
     return value;
   }
-
-  // NaN is the largest score, as in NumPy and PyTorch.
-  GRAFT_HD bool beats(A score, A best) const {
-    if (job.select_last) return score != score || score >= best;
-    return best == best && !(score <= best);
-  }
 };
 
 }  // namespace
 
 Status run_generic(const Call& call, const Part& part) {
-  const Items items(part.geometry, part.y);
+  const Items items(call, part.geometry, part.y);
   return with_accumulator(part.x.type, [&](auto zero) {
     return for_each(call, items.grid.size(), 4 * kLanes, ResizeItem<decltype(zero)>{part, items});
   });

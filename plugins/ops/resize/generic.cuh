@@ -6,8 +6,14 @@
 
 namespace trtgraft::resize {
 
-// One item of the generic path is a few neighbours along an unchanged axis, which share weights.
-inline constexpr int kLanes = 8;
+// On the CPU one item is a few neighbours along an unchanged axis, which share their weights. On a
+// GPU it is one element: a stack of over 1 KiB would make the driver allocate memory at the launch.
+inline constexpr int kCpuLanes = 8;
+#ifdef __CUDA_ARCH__
+constexpr int kLanes = 1;
+#else
+constexpr int kLanes = kCpuLanes;
+#endif
 
 struct Items {
   // The written tensor, with the lane axis counted in items.
@@ -16,9 +22,9 @@ struct Items {
   int lanes = 1;
   int64_t lane_extent = 0;
 
-  Items(const Geometry& geometry, const Tensor& written) : grid(written) {
-    for (int number = 0; number < written.rank; ++number) {
-      const int64_t usable = std::min<int64_t>(written.shape[number], kLanes);
+  Items(const Call& call, const Geometry& geometry, const Tensor& written) : grid(written) {
+    for (int number = 0; number < written.rank && call.device == Device::kCpu; ++number) {
+      const int64_t usable = std::min<int64_t>(written.shape[number], kCpuLanes);
       if (geometry.changes(number) || usable < lanes) continue;
       lane_axis = number;
       lanes = static_cast<int>(usable);

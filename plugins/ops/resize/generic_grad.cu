@@ -56,7 +56,7 @@ struct GradItem {
 }  // namespace
 
 Status run_generic_grad(const Call& call, const Part& part) {
-  const Items items(part.geometry, part.x);
+  const Items items(call, part.geometry, part.x);
   const int64_t cost = 8 * kLanes * (1 + part.y.size() / part.x.size());
   return with_accumulator(part.x.type, [&](auto zero) {
     return for_each(call, items.grid.size(), cost, GradItem<decltype(zero)>{part, items});

@@ -55,6 +55,13 @@ struct Labelling {
   bool select_last = false;
 };
 
+// Whether a later channel takes the label. NaN is the largest score, as in NumPy and PyTorch.
+template <typename A>
+GRAFT_HD bool beats(A score, A best, bool select_last) {
+  if (select_last) return score != score || score >= best;
+  return best == best && !(score <= best);
+}
+
 Status run_generic(const Call& call, const Part& part);
 Status run_generic(const Call& call, const Labelling& labelling);
 // The gradient reads y and writes x.

@@ -1,0 +1,7 @@
+#include "ops/resize/walk.cuh"
+
+namespace trtgraft::resize {
+
+template Status launch_walks<Holding::kRowPack>(const Call&, DType, const Walks&);
+
+}  // namespace trtgraft::resize

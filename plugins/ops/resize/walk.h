@@ -1,0 +1,57 @@
+#pragma once
+
+#include "core/integer.h"
+#include "ops/resize/geometry.h"
+
+namespace trtgraft::resize {
+
+inline constexpr int kWalkThreads = 128;
+
+// What one thread holds of an output row.
+enum class Holding {
+  kInnerPack,  // 16 bytes of one pixel's channels
+  kRowPack,    // neighbouring elements, stored at once
+  kScattered,  // elements that are a row's worth of threads apart, for any width and strides
+};
+
+// Elements for each thread. Each of a gathered element's taps takes two registers.
+constexpr int held_elements(Holding holding, Mode mode, int element_bytes) {
+  if (holding == Holding::kInnerPack) return 16 / element_bytes;
+  return holding == Holding::kRowPack && mode != Mode::kCubic ? 16 / element_bytes : 4;
+}
+
+// One part's launch. Its threads are numbered [batch, plane, depth, strip, place in the row].
+struct Walk {
+  struct Strides {
+    int64_t batch, plane, depth;
+    int row, column, inner;
+  };
+
+  const void* x;
+  const void* addend;
+  void* y;
+  Strides x_stride, y_stride;
+  Ruler depth, row, column;
+  Divisor planes, depths, strips, row_threads;
+  // Packs or elements in a column.
+  Divisor column_units;
+  int inner_extent, row_elements, height, strip_height;
+  bool prefetches;
+  uint32_t threads, first_block;
+};
+
+struct Walks {
+  Walk part[kMaxParts];
+  int count = 0;
+  uint32_t blocks = 0;
+  Mode mode;
+  bool blends_depth = false;
+  bool exclude_outside;
+  float cubic_a;
+};
+
+// Each is compiled in a file of its own.
+template <Holding H>
+Status launch_walks(const Call& call, DType type, const Walks& walks);
+
+}  // namespace trtgraft::resize
