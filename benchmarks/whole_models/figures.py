@@ -72,5 +72,6 @@ def chart(results: Path, output: Path) -> None:
         *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
     )
     figure.suptitle(f"fp16, batch 1, {documents[0]['gpu']}, {documents[0]['tensorrt']}")
+    output.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.hashsalt": "models"}):
         figure.savefig(output, metadata={"Date": None} if output.suffix == ".svg" else None)

@@ -25,7 +25,7 @@ _SETTINGS = (
 
 
 def _check(graph: Graph, concat: Node) -> Match | None:
-    if concat.domain or concat.attrs["axis"] not in (1, -3):
+    if concat.domain or concat.attrs.get("axis") not in (1, -3):
         return None
     if any(len(tensor.shape or ()) != 4 for tensor in concat.inputs):
         return None

@@ -49,7 +49,8 @@ def constant_value(graph: Graph, tensor: Tensor) -> Array | None:
         node, values = graph.producer(tensor), graph.constant(tensor)
         if values is not None:
             return values
-        if not node or node.domain or not is_traceable(tensor) or next(budget, None) is None:
+        small = is_static(tensor.shape) and math.prod(tensor.shape) <= MAX_ELEMENTS
+        if not node or node.domain or not small or next(budget, None) is None:
             raise ValueError("it is not a constant of a practical size")
         evaluator = _EVALUATORS[node.op]
         arrays = [evaluate(operand) for operand in node.inputs if operand.name]

@@ -43,7 +43,7 @@ def _check(graph: Graph, concat: Node) -> Match | None:
     output = concat.outputs[0]
     if len(concat.inputs) < 2 or output.shape is None or len(output.shape) != 4:
         return None
-    axis = concat.attrs["axis"] % 4
+    axis = concat.attrs.get("axis", 0) % 4
     found = [_read_cost(graph, tensor, axis) for tensor in concat.inputs]
     costs = [cost for cost in found if cost]
     if 2 * len(costs) <= len(found):

@@ -53,4 +53,7 @@ CASES = {
     "GraftDeformConvGrad": Case(
         {**DEFORM, "optional_inputs": "mask"}, [IMAGE, WEIGHT, OFFSET, CONVOLVED, MASK]
     ),
+    "GraftWindowAttention": Case(
+        {"window": [3, 2], "shift": [1, 1], "scale": 0.25}, [(2, 4, 5, 192), (4, 2, 6, 6), (192,)]
+    ),
 }

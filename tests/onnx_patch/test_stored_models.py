@@ -19,7 +19,7 @@ PLUGINS = [
     f"Graft{operator}{suffix}"
     for operator in ("Resize", "Pad", "GridSample", "Resampler", "Correlation", "DeformConv")
     for suffix in ("", "Grad")
-] + ["GraftResizeArgMax", "GraftResizeConcat"]
+] + ["GraftResizeArgMax", "GraftResizeConcat", "GraftWindowAttention"]
 
 
 @pytest.mark.parametrize("plugin", PLUGINS)

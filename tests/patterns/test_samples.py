@@ -1,0 +1,77 @@
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+for module in ("deform_conv2d_onnx_exporter", "skimage", "timm", "transformers"):
+    pytest.importorskip(module)
+
+from PIL import Image  # noqa: E402
+
+from samples.detection import strongest_boxes  # noqa: E402
+from samples.networks import dinov2, swin  # noqa: E402
+
+
+@pytest.fixture
+def sample(tmp_path, monkeypatch, capsys):
+    def run(name, *options):
+        arguments = [name, "--small", "--device", "cpu", "--output", str(tmp_path), *options]
+        monkeypatch.setattr(sys, "argv", arguments)
+        monkeypatch.delitem(sys.modules, f"samples.{name}", raising=False)
+        runpy.run_module(f"samples.{name}", run_name="__main__")
+        assert np.asarray(Image.open(tmp_path / f"{name}.png")).std() > 10
+        return capsys.readouterr().out
+
+    return run
+
+
+def figure(text):
+    return float(re.search(r"PyTorch(?:'s)?: ([-+.e\d]+)", text)[1])
+
+
+def test_segmentation(sample):
+    text = sample("segmentation")
+    assert "untrained" in text
+    assert "1 GraftResizeArgMax" in text and "4 GraftWindowAttention" in text
+    assert figure(text) > 99.9
+
+
+@pytest.mark.parametrize(
+    ("name", "plugins"),
+    [("flow", "2 GraftCorrelation, 1 GraftGridSample"), ("detection", "3 GraftDeformConv")],
+)
+def test_untrained_samples(sample, name, plugins):
+    text = sample(name)
+    assert "untrained" in text and plugins in text
+    assert figure(text) < 1e-4
+
+
+def test_pretrained_embedding(sample):
+    try:
+        dinov2.Encoder(layers=0)
+    except OSError:
+        pytest.skip(f"cannot download {dinov2.CHECKPOINT}")
+    text = sample("embedding")
+    assert "1 GraftResize" in text
+    assert figure(text) < 1e-4
+
+
+def test_a_missing_photograph_is_named(sample, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sample("segmentation", "--image", "absent.jpg")
+    assert "absent.jpg" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bins", [1, 2, 3, 6, 20])
+def test_exportable_pool_is_pytorchs(bins):
+    x = torch.randn(1, 2, 16, 10, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(swin.AdaptivePool(bins)(x), torch.nn.AdaptiveAvgPool2d(bins)(x))
+
+
+def test_boxes_surround_peaks_only():
+    heat, extent, shift = np.zeros((1, 8, 8)), np.full((2, 8, 8), 2.0), np.full((2, 8, 8), 0.5)
+    heat[0, 1, 5], heat[0, 1, 4], heat[0, 6, 2] = 0.9, 0.8, 0.7
+    assert strongest_boxes(heat, extent, shift, count=2) == [(6, 22, 14, 30), (18, 2, 26, 10)]
