@@ -78,6 +78,8 @@ def _write_scope(graph: Graph, scope: Scope, proto: onnx.GraphProto, edges: set[
             known = tensor.name in edges and tensor.dtype is not None
             if (known or tensor.name in graph.facts.declared) and not graph.is_output(tensor):
                 _write_info(graph, tensor, proto.value_info.add())
+                if known and _contradicts(proto.value_info[-1], tensor):
+                    proto.value_info[-1].type.CopyFrom(_inferred_type(tensor))
 
 
 def _write_info(graph: Graph, tensor: Tensor, proto: onnx.ValueInfoProto) -> None:
@@ -87,6 +89,16 @@ def _write_info(graph: Graph, tensor: Tensor, proto: onnx.ValueInfoProto) -> Non
     if tensor.dtype is None:
         return
     if not proto.type.tensor_type.HasField("shape") and not graph.is_output(tensor):
-        proto.type.CopyFrom(tensor_type(tensor, lambda symbol: symbol.name))
+        proto.type.CopyFrom(_inferred_type(tensor))
     elif numpy_type(proto.type.tensor_type.elem_type) is not tensor.dtype:
         proto.type.tensor_type.elem_type = element_type(tensor.dtype)
+
+
+def _inferred_type(tensor: Tensor) -> onnx.TypeProto:
+    return tensor_type(tensor, lambda symbol: symbol.name)
+
+
+def _contradicts(info: onnx.ValueInfoProto, tensor: Tensor) -> bool:
+    """Whether the declared shape has a number that inference does not bear out."""
+    pairs = zip(info.type.tensor_type.shape.dim, tensor.shape or (), strict=False)
+    return any(dim.HasField("dim_value") and dim.dim_value != extent for dim, extent in pairs)

@@ -6,13 +6,23 @@ One patched file serves every host, so a fault of any supported version counts.
 from __future__ import annotations
 
 from onnx_patch.dims import Dim
+from onnx_patch.errors import Refusal
 from onnx_patch.graph import Graph
 from onnx_patch.ir import Node
-from onnx_patch.operators import is_foreign, resize
+from onnx_patch.operators import is_foreign, normalise, resize
 from onnx_patch.plugin import Plugin
 
 _KNOWN_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 _INNERMOST_AXES = {"nearest": 8, "linear": 3, "cubic": 2}
+
+
+def node_fault(graph: Graph, node: Node) -> str | None:
+    """`tensorrt_fault` for any node. None for a plugin, and for a node with no normal form."""
+    try:
+        plugin = None if node.is_plugin else normalise(graph, node)
+    except Refusal:
+        return None
+    return tensorrt_fault(graph, node, plugin) if plugin else None
 
 
 def tensorrt_fault(graph: Graph, node: Node, plugin: Plugin) -> str | None:

@@ -46,7 +46,7 @@ def load(path: PathLike) -> onnx.ModelProto:
         check_format(model)
         for tensor in _tensors(model):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                _load_external(tensor, path.parent)
+                _load_external(tensor, path)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
     return model
@@ -137,20 +137,22 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             yield from attribute.tensors
 
 
-def _external_path(location: str, folder: Path) -> Path:
+def _external_path(location: str, model: Path) -> Path:
     relative = Path(os.path.normpath(location))
-    path = folder / relative
+    path = model.parent / relative
+    # In a download cache, the model and its data are both links into one other folder.
+    folders = (model.parent.resolve(), model.resolve().parent)
     escapes = "\0" in location or relative.is_absolute() or relative.parts[:1] == ("..",)
-    if escapes or not path.resolve().is_relative_to(folder.resolve()):
+    if escapes or not any(map(path.resolve().is_relative_to, folders)):
         raise ModelError(f"its external data '{location}' lies outside the model's folder")
     if not path.is_file():
         raise ModelError(f"its external data file {path} is missing")
     return path
 
 
-def _load_external(tensor: onnx.TensorProto, folder: Path) -> None:
+def _load_external(tensor: onnx.TensorProto, model: Path) -> None:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _external_path(entries.get("location", ""), folder)
+    path = _external_path(entries.get("location", ""), model)
     size = path.stat().st_size
     try:
         offset = int(entries.get("offset", 0))

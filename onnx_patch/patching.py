@@ -10,6 +10,7 @@ import onnx
 from onnx_patch import fusions, operators, patterns
 from onnx_patch.errors import ModelError, Refusal
 from onnx_patch.exporting import export_model
+from onnx_patch.faults import node_fault
 from onnx_patch.graph import Graph
 from onnx_patch.importing import import_model
 from onnx_patch.ir import Node
@@ -122,6 +123,8 @@ class _Patcher:
         earlier = self.entries.get(node.name)
         # The node's own rule has the last word on it; among the others, the first to speak.
         if node.name in self.positions and (earlier is None or rule in operators.RULES):
+            if fault := node_fault(self.graph, node):
+                reason += f"; beware: {fault}"
             outputs = tuple(tensor.name for tensor in node.outputs)
             entry = Entry(node.name, node.op, rule.name, False, reason, None, outputs)
             self.entries[node.name] = entry

@@ -10,9 +10,8 @@ from collections.abc import Callable
 
 from onnx_patch.dims import product
 from onnx_patch.errors import Refusal
-from onnx_patch.faults import tensorrt_fault
+from onnx_patch.faults import node_fault
 from onnx_patch.graph import Graph
-from onnx_patch.operators import normalise
 from onnx_patch.plugin import Deferred
 from onnx_patch.rule import Match
 
@@ -25,8 +24,7 @@ _TINY_ELEMENTS = 32_768
 def decide(policy: str, graph: Graph, rule: str, match: Match) -> str:
     """Why the policy takes the match. Raises `Refusal` if it does not."""
     for node in match.nodes:
-        plugin = None if node.is_plugin else normalise(graph, node)
-        if plugin and (fault := tensorrt_fault(graph, node, plugin)):
+        if fault := node_fault(graph, node):
             return fault
     if policy == "all":
         return "a plugin applies"

@@ -46,8 +46,9 @@ def evaluate(graph: Graph, node: Node, *, fold: bool) -> None:
     if len(node.outputs) != 1:
         return
     output = node.outputs[0]
-    fold = fold and bool(output.name) and not graph.is_output(output)
-    if fold and node.op == "Identity" and graph.is_constant(inputs[0]):
+    replaceable = bool(output.name) and not graph.is_output(output)
+    fold = fold and replaceable
+    if replaceable and node.op == "Identity" and graph.is_constant(inputs[0]):
         _alias(graph, node)
         return
     if output.dtype is None or not dims.is_static(output.shape):

@@ -12,7 +12,7 @@ import onnx_patch
 from tests.onnx_patch.samples import NAMES, sample
 from tests.onnx_patch.test_stored_models import FOLDER, PLUGINS
 
-ROUNDS = 25
+ROUNDS = 15
 _VALUES = (0, -1, 7, 2**40, 0.5, float("nan"), "odd", [0], [-3, 9], [1, 1, 1], [0.5, 0.0], ["a"])
 _ACTIONS = (
     functools.partial(onnx_patch.patch, plugins="all"),

@@ -45,6 +45,15 @@ def test_external_data_is_read(external):
     np.testing.assert_array_equal(weight_of(onnx_patch.load(external)), WEIGHT)
 
 
+def test_model_and_data_may_both_be_links(external, tmp_path):
+    for name in ("net.onnx", "weights.bin"):
+        (tmp_path / "snapshot").mkdir(exist_ok=True)
+        (tmp_path / "snapshot" / name).symlink_to(external.with_name(name))
+    np.testing.assert_array_equal(
+        weight_of(onnx_patch.load(tmp_path / "snapshot/net.onnx")), WEIGHT
+    )
+
+
 def test_external_data_that_was_not_loaded_stays_referenced(external):
     model = onnx.load(external, load_external_data=False)
     assert onnx_patch.patch(model).model.graph.initializer == model.graph.initializer

@@ -94,6 +94,14 @@ def test_stale_shapes_are_not_folded():
     assert op_types(onnx_patch.patch(model).model) == ["Relu", "Shape"]
 
 
+def test_stale_shapes_are_corrected_at_a_plugin():
+    model = make_model(
+        [make_node("Relu", ["x"], ["r"]), pad("r")], {"x": [1, 2, "h", 5]}, constants=PADS
+    )
+    model.graph.value_info.append(value("r", shape=[1, 2, 9, 9]))
+    assert list(patch_all(model).graph.value_info) == [value("r", shape=[1, 2, "h", 5])]
+
+
 def test_input_without_a_shape():
     nodes = [make_node("Resize", ["x", "", "scales"], ["y"], mode="linear")]
     model = make_model(nodes, {"x": None}, constants={"scales": np.float32([1, 1, 2, 2])})

@@ -123,7 +123,8 @@ def test_what_no_plugin_takes_is_kept(model, reason):
 def test_keep_names_a_node_or_a_rule(name):
     result = onnx_patch.patch(resize(antialias=1), "all", keep=[name])
     assert op_types(result.model) == ["Resize"]
-    assert result.report.entries[0].reason == f"asked to keep '{name}'"
+    warning = "beware: TensorRT ignores or refuses antialias"
+    assert result.report.entries[0].reason == f"asked to keep '{name}'; {warning}"
 
 
 def test_report_is_in_graph_order_and_is_json():
