@@ -14,8 +14,15 @@ struct ForwardPlan {
   CostLayout layout;
   int radius, span, origin;
   float scale;
-  Activation activation;
+  // What the activation multiplies negative costs by, and the bits of that which it keeps.
+  float slope;
+  uint32_t kept_bits;
   bool bfloat;
+
+  __device__ float finish(float sum) const {
+    const float cost = sum * scale;
+    return cost < 0 ? __uint_as_float(__float_as_uint(cost * slope) & kept_bits) : cost;
+  }
 };
 
 // What one block computes.
@@ -157,8 +164,6 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kResidentBlocks)
     stage = shared_memory<T>() + (next + 1) % Core::kStages * S::kSize;
   }
 
-  core.transform([&](float sum) { return sum * plan.scale; });
-  if (plan.activation.kind != Activation::Kind::kNone) core.transform(plan.activation);
   if (!core.write_directly(plan, block)) write_costs(core, plan, block);
 }
 
@@ -182,7 +187,8 @@ Status launch_forward(const Call& call, const Geometry& g, const char* name, Lau
   plan.span = g.span();
   plan.origin = g.origin();
   plan.scale = 1 / g.divisor<float>();
-  plan.activation = g.activation;
+  plan.slope = g.activation.kind == Activation::Kind::kLeakyRelu ? g.activation.alpha : 1;
+  plan.kept_bits = g.activation.kind == Activation::Kind::kRelu ? 0 : ~0u;
   plan.bfloat = g.a.type == DType::kBFloat16;
 
   const int stages = std::min(Core::kStages, divide_up(plan.a.channels, Core::kChannels));

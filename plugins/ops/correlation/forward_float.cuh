@@ -75,15 +75,6 @@ struct FloatForward : Policy {
     }
   }
 
-  template <typename Function>
-  __device__ void transform(const Function& function) {
-#pragma unroll
-    for (int i = 0; i < kThreadShifts * kTaps * kPixels; ++i) {
-      float& sum = sums[i / kPixels / kTaps][i / kPixels % kTaps][i % kPixels];
-      sum = function(sum);
-    }
-  }
-
   // Calls visit(the block's channel, costs of the pixels) for the displacements that exist.
   template <typename Visit>
   __device__ void for_each_cost(const ForwardPlan& plan, const CostBlock& block,
@@ -95,7 +86,11 @@ struct FloatForward : Policy {
 #pragma unroll
       for (int distance = -kReach; distance <= kReach; ++distance) {
         if (distance < -plan.radius || distance > plan.radius) continue;
-        visit(centre + distance, sums[shift][distance + kReach]);
+        Pack<float, kPixels> costs;
+#pragma unroll
+        for (int i = 0; i < kPixels; ++i)
+          costs.item[i] = plan.finish(sums[shift][distance + kReach][i]);
+        visit(centre + distance, costs);
       }
     }
   }
@@ -107,17 +102,17 @@ struct FloatForward : Policy {
     const CostWriter<FloatForward> writer{plan, block, nullptr};
     if (!writer.exists(row(), first_column())) return true;
     float* to = writer.address(row(), first_column());
-    for_each_cost(plan, block, [&](int channel, const float (&costs)[kPixels]) {
-      store_pack(to + int64_t{channel} * plan.costs.channel_stride, round_pack<float>(costs));
+    for_each_cost(plan, block, [&](int channel, const Pack<float, kPixels>& costs) {
+      store_pack(to + int64_t{channel} * plan.costs.channel_stride, costs);
     });
     return true;
   }
 
   __device__ void stage(float* staged, const ForwardPlan& plan, const CostBlock& block) const {
-    for_each_cost(plan, block, [&](int channel, const float (&costs)[kPixels]) {
+    for_each_cost(plan, block, [&](int channel, const Pack<float, kPixels>& costs) {
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {
-        staged[plan.layout.offset(channel, row(), first_column() + i)] = costs[i];
+        staged[plan.layout.offset(channel, row(), first_column() + i)] = costs.item[i];
       }
     });
   }

@@ -61,16 +61,6 @@ struct HalfForward : Policy {
     }
   }
 
-  template <typename Function>
-  __device__ void transform(const Function& function) {
-#pragma unroll
-    for (int i = 0; i < kWarpRows * kShifts * kProducts * 4; ++i) {
-      float& sum =
-          sums[i / 4 / kProducts / kShifts][i / 4 / kProducts % kShifts][i / 4 % kProducts][i % 4];
-      sum = function(sum);
-    }
-  }
-
   __device__ bool write_directly(const ForwardPlan&, const CostBlock&) const { return false; }
 
   __device__ void stage(Element* staged, const ForwardPlan& plan, const CostBlock& block) const {
@@ -85,11 +75,11 @@ struct HalfForward : Policy {
         T* to = reinterpret_cast<T*>(staged) +
                 plan.layout.offset(tap, first_row(), first_column() + column);
 #pragma unroll
-        for (int shift = 0; shift < kShifts; ++shift) {
+        for (int shift = 0; shift < kShifts; ++shift, to += plan.span * plan.layout.channel_pitch) {
 #pragma unroll
           for (int row = 0; row < kWarpRows; ++row) {
-            const T cost = static_cast<T>(sums[row][shift][i / 4][i % 4]);
-            if (shift < block.shifts) to[plan.layout.offset(shift * plan.span, row, 0)] = cost;
+            const T cost = static_cast<T>(plan.finish(sums[row][shift][i / 4][i % 4]));
+            if (shift < block.shifts) to[row * plan.layout.row_pitch] = cost;
           }
         }
       }

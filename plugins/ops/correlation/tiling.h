@@ -32,8 +32,12 @@ struct Image {
     return static_cast<T*>(data) + (n * batch_stride + int64_t{c} * channel_stride +
                                     int64_t{y} * row_stride + int64_t{x} * column_stride);
   }
-  GRAFT_HD bool has_row(int y) const { return y >= 0 && y < height; }
-  GRAFT_HD bool has_column(int x) const { return x >= 0 && x < width; }
+  GRAFT_HD bool has_row(int y) const {
+    return static_cast<unsigned>(y) < static_cast<unsigned>(height);
+  }
+  GRAFT_HD bool has_column(int x) const {
+    return static_cast<unsigned>(x) < static_cast<unsigned>(width);
+  }
 };
 
 // A tile's first pixel.
