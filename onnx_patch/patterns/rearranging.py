@@ -77,10 +77,11 @@ class Tracer:
         scaled = scaling(self._graph, node)
         if not scaled and not node.is_op(*_MOVES):
             return None
-        operands = (
-            [scaled[0]] if scaled else node.inputs if node.op == "Concat" else node.inputs[:1]
-        )
-        if not all(is_traceable(t) and t.dtype == output.dtype for t in operands):
+        operands = [scaled[0] if scaled else node.inputs[0]]
+        if node.op == "Concat":
+            # A roll by zero is written with an empty slice.
+            operands = [t for t in node.inputs if 0 not in (t.shape or ())]
+        if not operands or not all(is_traceable(t) and t.dtype == output.dtype for t in operands):
             return None
         first, *others = traced = [self.trace(operand, depth) for operand in operands]
         if any(r.source is not first.source or r.factor != first.factor for r in others):
@@ -90,7 +91,7 @@ class Tracer:
             return Rearranged(first.source, positions, first.factor * scaled[1])
         try:
             moved = self._move(node, output, [r.positions for r in traced])
-        except (IndexError, ValueError):
+        except (LookupError, TypeError, ValueError):
             return None
         fits = moved is not None and moved.shape == tuple(output.shape)
         return Rearranged(first.source, moved, first.factor) if fits and moved is not None else None
@@ -108,10 +109,4 @@ class Tracer:
             if (indices := self._graph.constant(node.inputs[1])) is None:
                 return None
             arrays = [arrays[0], indices]
-        elif not all(map(self._graph.is_constant, filter(_is_named, node.inputs[len(arrays) :]))):
-            return None
         return np.asarray(EVALUATORS[node.op](self._graph, node, arrays))
-
-
-def _is_named(tensor: Tensor) -> bool:
-    return bool(tensor.name)
