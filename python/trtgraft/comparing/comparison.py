@@ -1,5 +1,7 @@
 """Runs a comparison, and looks for the culprit when it fails."""
 
+from dataclasses import replace
+
 import onnx
 
 import onnx_patch
@@ -38,8 +40,8 @@ def compare(
             (inputs[case.name] for case in failed),
             key=lambda arrays: sum(array.size for array in arrays.values()),
         )
-        settings = vars(options) | {"min_shapes": {}, "max_shapes": {}, "embed_plugins": False}
-        settings["opt_shapes"] = shapes_of(smallest)
+        shapes = shapes_of(smallest)
+        settings = vars(replace(options, min_shapes=shapes, opt_shapes=shapes, max_shapes=shapes))
         try:
             culprit = find_culprit(
                 meant,

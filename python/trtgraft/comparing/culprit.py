@@ -73,7 +73,7 @@ def _nearest_upstream(
     """The tensors of the original model that the replacement computes ``outputs`` from."""
     seen = set(outputs)
     pending = list(seen)
-    found = []
+    found: list[str] = []
     while pending:
         for name in producers[pending.pop()].input:
             if name in producers and name not in seen:

@@ -24,7 +24,7 @@ def heat_map(excess: NDArray[Any]) -> NDArray[np.float32]:
     for axis, side in enumerate(plane.shape):
         starts = np.arange(0, side, -(-side // _MAX_SIDE))
         plane = np.maximum.reduceat(plane, starts, axis=axis)
-    return np.minimum(plane, 1e6).astype(np.float32)
+    return np.asarray(np.minimum(plane, 1e6), np.float32)
 
 
 def heat_png(plane: NDArray[Any]) -> bytes:

@@ -36,11 +36,16 @@ def exporting() -> bool:
     return torch.onnx.is_in_onnx_export()
 
 
+def tracing() -> bool:
+    """Whether TorchScript's tracer is running, as it is under the older exporter."""
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
 def untraced(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Hides a call from the TorchScript tracer, which warns of every look at a shape."""
-    if not torch.jit.is_tracing():
+    if not tracing():
         return function(*arguments)
-    state = torch._C._get_tracing_state()  # type: ignore[attr-defined]
+    state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         return function(*arguments)
@@ -55,8 +60,8 @@ def emit(
     while inputs[-1] is None:
         inputs = inputs[:-1]
     assert inputs[0] is not None
-    if torch.jit.is_tracing():
-        traced: Tensor = _Traced.apply(_Call(node, shape, compute), *inputs)  # type: ignore[no-untyped-call]
+    if tracing():
+        traced: Tensor = _Traced.apply(_Call(node, shape, compute), *inputs)
         return traced
     output = torch.onnx.ops.symbolic(
         f"{node.domain}::{node.op_type}",

@@ -10,7 +10,7 @@ from torch.types import Number
 from trtgraft._library import MAX_RANK
 from trtgraft.errors import InputError
 from trtgraft.torch import _checks as checks
-from trtgraft.torch._export import exporting, untraced
+from trtgraft.torch._export import exporting, tracing, untraced
 from trtgraft.torch._tensors import FLOATS, dense, empty, run
 
 _MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -31,7 +31,7 @@ def pad(
         grown, cropped = [max(n, 0) for n in amounts], [min(n, 0) for n in amounts]
         stages = [(grown, grown, mode), (cropped, cropped, "constant")]
     # PyTorch's own function writes ONNX's Pad, and differentiates complex numbers.
-    native = exporting() or torch.jit.is_tracing() or input.is_complex() or not amounts
+    native = exporting() or tracing() or input.is_complex() or not amounts
     for numbers, as_given, stage_mode in stages:
         if native or input.dim() > MAX_RANK:
             input = torch.nn.functional.pad(input, as_given, stage_mode, value)

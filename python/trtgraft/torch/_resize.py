@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trtgraft.errors import InputError
 from trtgraft.torch import _checks as checks
-from trtgraft.torch._export import Node, emit, exporting, untraced
+from trtgraft.torch._export import Node, emit, exporting, tracing, untraced
 from trtgraft.torch._tensors import dense, empty, run
 
 # Each mode's name in ONNX, and the ranks that it takes.
@@ -38,7 +38,7 @@ def interpolate(
     """As `torch.nn.functional.interpolate`, to which it leaves what is no ONNX Resize."""
     checks.check_tensors(input=input)
     checks.check_choice("mode", mode, (*_MODES, *_NATIVE_MODES))
-    plain_trace = torch.jit.is_tracing() and not exporting()
+    plain_trace = tracing() and not exporting()
     # With both, PyTorch takes the corners' scale but keeps half-pixel centres.
     hybrid = antialias and align_corners
     if hybrid and exporting():
@@ -78,11 +78,13 @@ def _checked_extents(
         return [checks.integer("size", n, 1) for n in checks.per_axis("size", size, spatial)], None
 
     factors = checks.per_axis("scale_factor", scale_factor, spatial)
-    if not all(isinstance(f, numbers.Real | Tensor) and 0 < f < _LARGEST_SCALE for f in factors):
+    if not all(
+        isinstance(f, numbers.Real | Tensor) and 0 < float(f) < _LARGEST_SCALE for f in factors
+    ):
         raise InputError(f"'scale_factor' takes positive numbers, not {scale_factor!r}")
     factors = [float(factor) for factor in factors]
     extents = [
-        extent * int(factor) if factor == int(factor) else torch.sym_int(extent * factor)  # type: ignore[no-untyped-call]
+        extent * int(factor) if factor == int(factor) else torch.sym_int(extent * factor)
         for extent, factor in zip(input.shape[2:], factors, strict=True)
     ]
     if any(extent < 1 for extent in extents):
@@ -120,9 +122,9 @@ def _export(
     else:
         # A trace follows extents only as the tensors that it made of them.
         wanted: list[Any] = extents
-        if torch.jit.is_tracing() and factors:
+        if tracing() and factors:
             wanted = [(input.size(2 + i) * factor).long() for i, factor in enumerate(factors)]  # type: ignore[attr-defined]
-        elif torch.jit.is_tracing():
+        elif tracing():
             wanted = checks.per_axis("size", size, len(extents))
         operands += [None, torch.cat([_vector(extent) for extent in (*input.shape[:2], *wanted)])]
     shape = untraced(lambda: [*input.shape[:2], *extents])
