@@ -22,4 +22,4 @@ MAX_SYMBOLIC_ELEMENTS = 64
 """Elements of an integer tensor whose values are followed symbolically."""
 
 MAX_LOWERED_TERMS = 16_384
-"""Displacements or kernel taps that `lower` writes out for one node."""
+"""Displacements that `lower` writes out for one correlation."""

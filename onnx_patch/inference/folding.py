@@ -39,6 +39,8 @@ def evaluate(graph: Graph, node: Node, *, fold: bool) -> None:
     """Record what is known of the node's value. With `fold`, a constant replaces the node."""
     inputs = [tensor for tensor in node.inputs if tensor.name]
     if not inputs or not (node.op in ("Shape", "Size") or all(map(graph.is_shape_derived, inputs))):
+        if node.op == "Concat":
+            _join_known_parts(graph, node)
         return
     if node.op.startswith(("Random", "Bernoulli", "Multinomial", "Dropout")):
         return
@@ -62,6 +64,23 @@ def evaluate(graph: Graph, node: Node, *, fold: bool) -> None:
         graph.facts.folded_bytes += values.nbytes
         graph.remove(node)
         output.to_constant(values)
+
+
+def _join_known_parts(graph: Graph, node: Node) -> None:
+    """Sizes that come from a tensor's values are often joined to extents that are known."""
+    values: list[Dim] = []
+    for tensor in node.inputs:
+        if tensor.dtype != INT64 or not dims.is_static(tensor.shape) or len(tensor.shape) != 1:
+            return
+        if len(values) + tensor.shape[0] > MAX_SYMBOLIC_ELEMENTS:
+            return
+        values += graph.integers(tensor) or _unknown_values(tensor, tensor.shape[0])
+    for output in node.outputs:
+        graph.facts.symbolic[output.name] = np.array(values, object)
+
+
+def _unknown_values(tensor: Tensor, count: int) -> list[Dim]:
+    return [dims.opaque(tensor.name, "value", index, signed=True) for index in range(count)]
 
 
 def _alias(graph: Graph, node: Node) -> None:
@@ -114,8 +133,7 @@ def _symbols(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Array | None
     except _FAILURES:
         result = None
     if result is None or np.shape(result) != output.shape:
-        unknown = [dims.opaque(output.name, "value", i, signed=True) for i in range(size)]
-        return np.array(unknown, object).reshape(output.shape)
+        return np.array(_unknown_values(output, size), object).reshape(output.shape)
     return np.asarray(result, object)
 
 
