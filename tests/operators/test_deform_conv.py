@@ -9,13 +9,13 @@ import pytest
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings  # noqa: E402
+from hypothesis import strategies as st  # noqa: E402
 
-from tests.support.deform_conv import Layer, layers
-from tests.support.operators import DEVICES, LAYOUTS, TUNED_TYPES, assert_close, run
-from trtgraft import ops
-from trtgraft.errors import InputError
+from tests.support.deform_conv import Layer, layers  # noqa: E402
+from tests.support.operators import DEVICES, LAYOUTS, TUNED_TYPES, assert_close, run  # noqa: E402
+from trtgraft import ops  # noqa: E402
+from trtgraft.errors import InputError  # noqa: E402
 
 PLAIN = Layer((2, 8, 6, 7), 5, offset_group=2)
 REPORTED = {

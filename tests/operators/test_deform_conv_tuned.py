@@ -5,13 +5,13 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("torchvision")
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings  # noqa: E402
+from hypothesis import strategies as st  # noqa: E402
 
-from tests.support.deform_conv import Layer, layers
-from tests.support.operators import LAYOUTS, assert_close, run
-from trtgraft._operator import Operator
-from trtgraft.torch._launch import empty_outputs, launch, view
+from tests.support.deform_conv import Layer, layers  # noqa: E402
+from tests.support.operators import LAYOUTS, assert_close, run  # noqa: E402
+from trtgraft._operator import Operator  # noqa: E402
+from trtgraft.torch._launch import empty_outputs, launch, view  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
