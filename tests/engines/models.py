@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import compose, helper, numpy_helper
 
 import trtgraft
 
@@ -104,6 +104,35 @@ def engine(model, **options):
     """A session on a quickly built engine, with strict fp32 unless told otherwise."""
     defaults = {"optimization_level": 0, "timing_cache": None, "tf32": False}
     return trtgraft.Session(model, **defaults | options)
+
+
+class Together:
+    """Several models side by side in one engine, since a build costs more than many runs."""
+
+    def __init__(self, models, profiles=None, **options):
+        parts = [compose.add_prefix(model, f"{name}/") for name, model in models.items()]
+        whole = parts[0]
+        for part in parts[1:]:
+            for field in ("node", "input", "output", "initializer"):
+                getattr(whole.graph, field).extend(getattr(part.graph, field))
+        for corner in next(iter(profiles.values())) if profiles else ():
+            options[corner] = _joined({name: each[corner] for name, each in profiles.items()})
+        self.session = engine(whole, **options)
+
+    def run(self, feeds):
+        """Takes and returns one dictionary for each model."""
+        results = {name: {} for name in feeds}
+        for key, value in self.session.run(_joined(feeds)).items():
+            name, _, output = key.partition("/")
+            results[name][output] = value
+        return results
+
+    def layers(self, feeds):
+        return [layer for layer, _ in self.session.layer_times(_joined(feeds))]
+
+
+def _joined(parts):
+    return {f"{name}/{key}": value for name, part in parts.items() for key, value in part.items()}
 
 
 def on_cpu(model, feeds, **options):

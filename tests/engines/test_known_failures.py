@@ -4,20 +4,22 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tests.engines.models import USUAL, Writer, assert_close, engine, on_cpu
+from tests.engines.models import Together, Writer, assert_close, engine, on_cpu
 from trtgraft.runtime import reference_model
 from trtgraft.runtime.reference import open_onnxruntime
 
 pytestmark = pytest.mark.engine
 
 
+def reference(writer):
+    """ONNX Runtime on the unpatched model."""
+    results = open_onnxruntime(reference_model(writer.model())).run(None, writer.feeds())
+    return dict(zip(writer.outputs, results, strict=True))
+
+
 def check(writer, tolerance=1e-4, **options):
-    """Against ONNX Runtime on the unpatched model."""
-    model, feeds = writer.model(USUAL), writer.feeds()
-    expected = open_onnxruntime(reference_model(model)).run(None, feeds)
-    with engine(model, **options) as session:
-        actual = session.run(feeds)
-    assert_close(actual, dict(zip(writer.outputs, expected, strict=True)), tolerance)
+    with engine(writer.model(), **options) as session:
+        assert_close(session.run(writer.feeds()), reference(writer), tolerance)
 
 
 @pytest.mark.parametrize("plugins", ["required", "none"])
@@ -66,9 +68,11 @@ DEFORM_CASES = {
 }
 
 
-@pytest.mark.parametrize("name", DEFORM_CASES)
-def test_deform_conv(name):
-    check(DEFORM_CASES[name]())
+def test_deform_conv():
+    writers = {name: write() for name, write in DEFORM_CASES.items()}
+    together = Together({name: writer.model() for name, writer in writers.items()})
+    for name, actual in together.run({name: w.feeds() for name, w in writers.items()}).items():
+        assert_close(actual, reference(writers[name]))
 
 
 def test_deform_conv_with_tf32():

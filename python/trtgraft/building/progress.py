@@ -38,7 +38,8 @@ class Watch:
                 outcome.set_exception(error)
             finished.set()
 
-        threading.Thread(target=target, name="trtgraft-build", daemon=True).start()
+        # Not a daemon: a builder that outlives the interpreter aborts the process when it logs.
+        threading.Thread(target=target, name="trtgraft-build", daemon=False).start()
         try:
             progress(*self._state())
             while not finished.wait(_SECONDS_BETWEEN_REPORTS):

@@ -61,6 +61,8 @@ def read(capsule: object) -> TensorView:
     rank = tensor.ndim
     shape = tuple(tensor.shape[:rank]) if rank else ()
     strides = tuple(tensor.strides[:rank]) if rank and tensor.strides else dense_strides(shape)
+    # CuPy divides a negative byte stride as if it were unsigned. Multiplying back restores it.
+    strides = tuple(ctypes.c_int64(s * dtype.itemsize).value // dtype.itemsize for s in strides)
     return TensorView((tensor.data or 0) + tensor.byte_offset, dtype, shape, strides)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import threading
 import time
 from collections import deque
 from typing import Any
@@ -22,19 +23,25 @@ class Log:
     """TensorRT keeps the first logger of a process, so each host has exactly one."""
 
     def __init__(self, module: Any) -> None:
-        errors: deque[tuple[float, str]] = deque(maxlen=_ERRORS_KEPT)
+        errors: deque[tuple[float, int, str]] = deque(maxlen=_ERRORS_KEPT)
 
         class Logger(module.ILogger):  # type: ignore[misc]
             def log(self, severity: Any, message: str) -> None:
                 level = _LEVELS[int(severity)]
                 if level >= logging.ERROR:
-                    errors.append((time.monotonic(), _SOURCE_PREFIX.sub("", message.strip())))
+                    text = _SOURCE_PREFIX.sub("", message.strip())
+                    errors.append((time.monotonic(), threading.get_ident(), text))
                 _python_log.log(level, "%s", message)
 
         self._errors = errors
         self.logger = Logger()
 
+    def failed_since(self, moment: float) -> bool:
+        """Whether this thread has had an error after a `time.monotonic()` reading."""
+        me = threading.get_ident()
+        return any(when >= moment and thread == me for when, thread, _ in list(self._errors))
+
     def errors_since(self, moment: float) -> str:
         """The first distinct errors after a `time.monotonic()` reading, one to a line."""
-        messages = dict.fromkeys(text for when, text in list(self._errors) if when >= moment)
+        messages = dict.fromkeys(text for when, _, text in list(self._errors) if when >= moment)
         return "\n".join(list(messages)[:_ERRORS_SHOWN]) or "TensorRT gave no reason."

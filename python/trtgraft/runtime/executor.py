@@ -83,11 +83,11 @@ class Executor:
             context.set_tensor_address(name, address)
         try:
             accepted = self._set_shapes(context, shapes)
-            context.infer_shapes()
+            # Not `infer_shapes`: to report a failure, its binding raises without the GIL and crashes.
             found = [tuple(context.get_tensor_shape(p.spec.name)) for p in self._engine.outputs]
         except (RuntimeError, ValueError):
             accepted = False
-        if not accepted:
+        if not accepted or self._engine.host.log.failed_since(started):
             given = ", ".join(
                 f"{port.spec.name!r} {format_shape(shape)}"
                 for port, shape in zip(self._engine.inputs, shapes, strict=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +20,11 @@ from trtgraft.cuda.streams import synchronize
 from trtgraft.errors import CudaError, InputError
 from trtgraft.runtime.engine import Engine, Port
 from trtgraft.runtime.executor import Call, Executor
+from trtgraft.runtime.in_flight import InFlight
 from trtgraft.runtime.specs import host_array
 from trtgraft.runtime.staging import ALIGNMENT, Downloads, Packing, Uploads
 
 _MOST_LAYOUTS = 1024
-_MOST_RUNS_IN_FLIGHT = 64
 _PROFILED_RUNS = 10
 _FEWEST_SAMPLES = 5
 # An event pair costs microseconds, so a sample of a fast engine averages several launches.
@@ -54,9 +53,7 @@ class GpuRunner:
         self._host_ports = any(port.on_host for port in (*engine.inputs, *engine.outputs))
         self._narrows = any(port.stored != port.spec.dtype for port in engine.inputs)
         self._layouts: dict[object, _Layout] = {}
-        # Runs on device arrays return early, so their inputs are held until they finish.
-        self._in_flight: deque[tuple[cuda.Event, object]] = deque()
-        self._idle_events: list[cuda.Event] = []
+        self._in_flight = InFlight()
         with engine.context:
             self._stream = cuda.Stream()
             self.executor = Executor(engine, self._stream)
@@ -74,7 +71,7 @@ class GpuRunner:
         """Wait for work in flight and release TensorRT's objects while their context is current."""
         with contextlib.suppress(CudaError), self.engine.context:
             with contextlib.suppress(CudaError):
-                self._finish()
+                self._in_flight.wait()
             del self.executor, self.engine
 
     def run(self, values: Sequence[Any], stream: Any) -> dict[str, Any]:
@@ -139,7 +136,7 @@ class GpuRunner:
 
     def _stage(self, values: Sequence[Any], stream: int) -> tuple[_Layout, Call]:
         arrays = [host_array(v, spec) for v, spec in zip(values, self.inputs, strict=True)]
-        self._finish()
+        self._in_flight.wait()
         layout = self._layout(arrays)
         if self._narrows:
             arrays = list(map(_narrowed, arrays, self.engine.inputs))
@@ -211,14 +208,9 @@ class GpuRunner:
             tuple([array.pointer for array in arrays]),
             tuple([0 if array is None else array.pointer for array in outputs]),
         )
-        self._retire()
-        if self._in_flight:
-            # The previous run may be on another stream, and both use the scratch memory.
-            self._in_flight[-1][0].hold(stream)
+        self._in_flight.begin(stream)
         self.executor.enqueue(call, stream)
-        done = self._idle_events.pop() if self._idle_events else cuda.Event()
-        done.record(stream)
-        self._in_flight.append((done, arrays))
+        self._in_flight.end(stream, arrays)
         return [
             _widened(self._late_output(port, stream) if array is None else array, port)
             for port, array in zip(self.engine.outputs, outputs, strict=True)
@@ -260,18 +252,6 @@ class GpuRunner:
         memory = late.memory[name]
         view = TensorView(memory.pointer, port.stored, shape, dense_strides(shape))
         return _copied(cuda.DeviceArray(view, memory, memory.context, stream))
-
-    def _retire(self) -> None:
-        pending = self._in_flight
-        if len(pending) >= _MOST_RUNS_IN_FLIGHT:
-            pending[0][0].synchronize()
-        while pending and pending[0][0].is_done():
-            self._idle_events.append(pending.popleft()[0])
-
-    def _finish(self) -> None:
-        if self._in_flight:
-            self._in_flight[-1][0].synchronize()
-            self._retire()
 
 
 def _narrowed(array: NDArray[Any], port: Port) -> NDArray[Any]:
