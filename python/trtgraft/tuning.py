@@ -52,7 +52,7 @@ def tune(
     # An engine with its own copy of the plugins cannot open beside ours.
     plain = replace(options, embed_plugins=False)
     with contextlib.closing(_Contest(model, feeds, progress)) as contest:
-        for name, alternative in _alternatives(plain, contest.trials):
+        for name, alternative in _alternatives(model, plain, contest.trials):
             contest.enter(name, alternative)
     plan = contest.plan
     if contest.best and options.embed_plugins:
@@ -60,7 +60,9 @@ def tune(
     return Tuning(tuple(contest.trials), contest.best, plan)
 
 
-def _alternatives(options: BuildOptions, trials: list[Trial]) -> Iterator[tuple[str, BuildOptions]]:
+def _alternatives(
+    model: onnx.ModelProto, options: BuildOptions, trials: list[Trial]
+) -> Iterator[tuple[str, BuildOptions]]:
     """The policies, then the fastest of them less one rule at a time. `trials` grows meanwhile."""
     yield ALONE, replace(options, plugins="none")
     for policy in ("required", "auto", "all"):
@@ -70,11 +72,18 @@ def _alternatives(options: BuildOptions, trials: list[Trial]) -> Iterator[tuple[
         grafted = [trial for trial in trials if trial.options.plugins in ("auto", "all")]
         return min(grafted or trials, key=lambda trial: trial.milliseconds or float("inf"))
 
-    for rule in dict.fromkeys(entry.rule for entry in leader().report.entries if entry.replaced):
+    # A node that TensorRT computes wrongly is never handed back: its error might pass as rounding.
+    _, required = graft(model, replace(options, plugins="required"), "tensorrt")
+    needed = {entry.node for entry in required.entries if entry.replaced}
+    optional: dict[str, list[str]] = {}
+    for entry in leader().report.entries:
+        if entry.replaced and entry.node not in needed:
+            optional.setdefault(entry.rule, []).append(entry.node)
+    for rule, nodes in optional.items():
         base = leader()
-        yield f"{base.name} --keep {rule}", replace(base.options, keep=(*base.options.keep, rule))
+        yield f"{base.name}, less {rule}", replace(base.options, keep=(*base.options.keep, *nodes))
     base = leader()
-    yield f"{base.name} --no-fuse", replace(base.options, fuse=False)
+    yield f"{base.name}, unfused", replace(base.options, fuse=False)
 
 
 class _Contest:
