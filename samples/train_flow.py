@@ -14,31 +14,33 @@ from samples import common
 
 REACH = 3
 """The largest shift, in pixels."""
+SHARPNESS = 20
 
 
 class TinyFlow(nn.Module):
-    """Matches features at half size, and turns the cost volume into a flow in pixels."""
+    """Matches learnt features, and turns a half-size cost volume into a flow in pixels."""
 
     def __init__(self, width: int = 12) -> None:
         super().__init__()
-        self.encode = nn.Sequential(
-            nn.Conv2d(3, width, 4, stride=2, padding=1),
-            nn.LeakyReLU(0.1),
-            nn.Conv2d(width, width, 1),
+        self.encode = nn.Conv2d(3, width, 3, bias=False)
+        self.correlate = graft.Correlation(
+            max_displacement=REACH, stride1=2, pad=REACH, reduction="sum"
         )
-        self.correlate = graft.Correlation(max_displacement=2, pad=2, reduction="sum")
-        self.normalise = nn.BatchNorm2d(25)
-        self.offsets = nn.Conv2d(25, 18, 1)
-        self.gather = graft.DeformConv2d(25, width, 3, padding=1)
-        self.predict = nn.Conv2d(width, 2, 3)
-        nn.init.zeros_(self.offsets.weight)
+        self.decode = nn.Conv2d((2 * REACH + 1) ** 2, width, 1)
+        self.offsets = nn.Conv2d(width, 18, 1)
+        self.predict = graft.DeformConv2d(width, 2, 3, padding=1)
+
+    def describe(self, frame: Tensor) -> Tensor:
+        """Unit vectors of the local texture, whatever its brightness and contrast."""
+        padded = graft.pad(frame, (2, 2, 2, 2), "reflect")
+        detail = padded[..., 1:-1, 1:-1] - nn.functional.avg_pool2d(padded, 3, 1)
+        return nn.functional.normalize(self.encode(detail), eps=1e-3)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        a, b = (nn.functional.normalize(self.encode(frame)) for frame in (first, second))
-        costs = self.correlate(a, b)
-        costs = self.normalise(costs - costs.mean(1, keepdim=True))
-        features = nn.functional.leaky_relu(self.gather(costs, self.offsets(costs)), 0.1)
-        flow = REACH * self.predict(graft.pad(features, (1, 1, 1, 1), "replicate"))
+        costs = self.correlate(self.describe(first), self.describe(second))
+        matches = (SHARPNESS * nn.functional.avg_pool2d(costs, 5, 1, 2)).softmax(1)
+        features = self.decode(matches)
+        flow = REACH * self.predict(features, self.offsets(features).tanh())
         return graft.interpolate(flow, scale_factor=2, mode="bilinear")
 
 
@@ -77,12 +79,12 @@ def train_and_deploy(arguments: argparse.Namespace) -> None:
     if arguments.device == "cuda" and not torch.cuda.is_available():
         raise OSError("PyTorch sees no GPU; pass --device cpu")
     torch.manual_seed(0)
-    steps, batch, side = (120, 8, 16) if arguments.small else (600, 32, 32)
+    steps, batch, side = (100, 8, 24) if arguments.small else (600, 32, 32)
     training = load_photograph(skimage.data.astronaut(), arguments.device)
     unseen = shifted_pairs(load_photograph(skimage.data.chelsea(), arguments.device), 32, side)
     network = TinyFlow().to(arguments.device)
     optimiser = torch.optim.Adam(network.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=steps)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-2, total_steps=steps)
 
     with torch.no_grad():
         before = endpoint_error(network.eval(), *unseen)

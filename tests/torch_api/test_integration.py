@@ -65,6 +65,8 @@ def test_channels_last_and_gaps_change_no_value(case, device):
     for mixed in (last, last[:1] + inputs[1:], inputs[:1] + last[1:]):
         close(with_gradients(case.ours, mixed), expected)
     output = case.ours(*last)
+    cotangent = noise(*output.shape, device=device).to(memory_format=formats[output.dim()])
+    close(torch.autograd.grad(output, last, cotangent), expected[1:])
     assert output.stride(-1 if case is CASES["resampler"] else 1) == 1
 
 
