@@ -53,6 +53,12 @@ def _resize(match: Match) -> str:
     return "the plugin interpolates faster"
 
 
+def _resize_concat(match: Match) -> str:
+    if match.plugin.attributes["mode"] == "nearest":
+        raise Refusal("TensorRT's nearest resize is a plain copy that it can fuse")
+    return "the plugin interpolates straight into the Concat's result"
+
+
 def _pad(match: Match) -> str:
     if match.plugin.attributes["mode"] == "constant":
         raise Refusal("TensorRT fuses constant padding into its neighbours")
@@ -65,6 +71,7 @@ def _grid_sample(match: Match) -> str:
 
 _BY_RULE: dict[str, Callable[[Match], str]] = {
     "resize": _resize,
+    "resize_concat": _resize_concat,
     "pad": _pad,
     "grid_sample": _grid_sample,
 }

@@ -26,8 +26,11 @@ _DELICATE = frozenset(
         *("ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "ReduceProd", "ReduceSum"),
         *("ReduceSumSquare", "QuantizeLinear", "DequantizeLinear", "Multinomial", "RoiAlign"),
         *("NonMaxSuppression", "MaxRoiPool", "EyeLike", "BitCast"),
+        *("GlobalLpPool", "LpNormalization", "LpPool"),
     }
 )
+# TensorRT-RTX refuses to build these in bfloat16.
+_NO_BFLOAT16 = ("ConvTranspose", "HardSwish")
 _ANY_TYPE = ("Shape", "Size", "Cast")
 _PLUGIN_DATA = ("addend", "value", "bias", "mask")
 
@@ -62,6 +65,8 @@ def widen_positions(graph: Graph) -> None:
 
 def _may_narrow(graph: Graph, node: Node, half: DType) -> bool:
     if node.op in _DELICATE or node.op in _ANY_TYPE or node.op.startswith("Random"):
+        return False
+    if half == BFLOAT16 and node.op in _NO_BFLOAT16:
         return False
     inputs = [node.inputs[index] for index in _data_edges(graph, node)[0]]
     if not inputs or any(tensor.dtype != FLOAT32 for tensor in inputs):
@@ -113,7 +118,7 @@ def _standard_edges(graph: Graph, node: Node) -> tuple[list[int], list[int]]:
     schema = None if node.domain else find_schema(node.op, graph.opset)
     if schema is None or not schema.inputs:
         return [], []
-    # TensorRT takes bfloat16 wherever it takes float16, though ONNX says so only from opset 22.
+    # float16 speaks for bfloat16, which TensorRT takes at any opset and ONNX mostly from 22.
     flexible = {
         constraint.type_param_str
         for constraint in schema.type_constraints

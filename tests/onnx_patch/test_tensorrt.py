@@ -3,8 +3,9 @@
 import pytest
 
 import trtgraft
-from tests.onnx_patch.helpers import assert_close, run_lowered
+from tests.onnx_patch.helpers import assert_close, one_node, run_lowered
 from tests.onnx_patch.samples import NAMES, sample
+from tests.support.onnx_models import noise
 
 
 @pytest.mark.engine
@@ -19,4 +20,14 @@ def test_tensorrt_alone_computes_lowered_models(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_rtx_builds_lowered_models(name, tmp_path):
     trtgraft.build(sample(name)[0], tmp_path / "m.engine", plugins="none", timing_cache=None)
+    assert (tmp_path / "m.engine").read_bytes()[1:4] == b"trt"
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "HardSwish", "LpNormalization"])
+def test_rtx_builds_converted_models(op, precision, tmp_path):
+    constants = {"w": noise(4, 4, 2, 2)} if op.startswith("Conv") else None
+    model = one_node(op, {"x": noise(1, 4, 6, 6)}, constants, opset=17)
+    trtgraft.build(model, tmp_path / "m.engine", precision=precision, timing_cache=None)
     assert (tmp_path / "m.engine").read_bytes()[1:4] == b"trt"
