@@ -12,6 +12,7 @@ import json
 import math
 import multiprocessing
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -206,7 +207,7 @@ def table_row(row: Mapping[str, Any]) -> str:
 
 def parse_arguments(scratch: Path) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Time operators inside TensorRT engines.")
-    parser.add_argument("--match", default="", help="only workloads whose label holds this")
+    parser.add_argument("--match", default="", help="a regular expression for workloads' labels")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--engines", type=Path, default=scratch, help="keep and reuse engines here")
     parser.add_argument("--only", choices=("build", "time"), help="do one step, with --engines")
@@ -218,7 +219,7 @@ def parse_arguments(scratch: Path) -> argparse.Namespace:
 
 def main(scratch: Path) -> None:
     options = parse_arguments(scratch)
-    workloads = [each for each in WORKLOADS if options.match.lower() in each.label.lower()]
+    workloads = [each for each in WORKLOADS if re.search(options.match, each.label, re.I)]
     options.engines.mkdir(parents=True, exist_ok=True)
     if options.only != "time":
         build_engines(workloads, options)

@@ -83,7 +83,7 @@ class Executor:
             context.set_tensor_address(name, address)
         try:
             accepted = self._set_shapes(context, shapes)
-            # Not `infer_shapes`: to report a failure, its binding raises without the GIL and crashes.
+            # Not `infer_shapes`: on failure its binding raises without the GIL, and crashes.
             found = [tuple(context.get_tensor_shape(p.spec.name)) for p in self._engine.outputs]
         except (RuntimeError, ValueError):
             accepted = False
