@@ -10,6 +10,7 @@ import contextlib
 import json
 import multiprocessing
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -117,14 +118,16 @@ class Tally:
         self.finished_at = time.monotonic()
 
 
+def _agrees(y: Array, expected: Array) -> bool:
+    if y.shape != expected.shape:
+        return False
+    return bool(np.abs(y - expected).max() <= 2e-3 * np.abs(expected).max())
+
+
 def steady_client(
     address: str, model: str, x: Array, expected: Array, start: float, seconds: float
 ) -> Tally:
-    tolerance = 2e-3 * np.abs(expected).max()
-
-    def is_right(y: Array) -> bool:
-        return y.shape == expected.shape and np.abs(y - expected).max() <= tolerance
-
+    is_right = partial(_agrees, expected=expected)
     tally = Tally()
     with triton.InferenceServerClient(address) as client:
         # The load is already steady when counting starts.
@@ -213,6 +216,8 @@ def throughput(path: Path, address: str, pool: Pool, flags: argparse.Namespace) 
     with trtgraft.Session(path, flags.device) as first, contextlib.ExitStack() as forks:
         sessions = [first, *(forks.enter_context(first.fork()) for _ in range(CONTEXTS - 1))]
         expected = [first.run({"x": image})["y"] for image in images]
+        if any(_agrees(other, expected[0]) for other in expected[1:]):
+            raise SystemExit("two images give the same mask, so a mix-up would go unseen")
         alone = first.time({"x": images[0]}, 0.1) if flags.device == "cuda" else [np.nan]
         # The server may batch and overlap, so the baseline is the best of doing the same.
         rates = {
@@ -340,9 +345,10 @@ def main() -> None:
     results = {}
     # The baseline and the clients get the same allocator settings as the server.
     keep_freed_memory()
-    # The clients fork before this process touches CUDA.
+    # The clients fork before this process touches CUDA, and leave Ctrl-C to it.
+    clients = multiprocessing.get_context("fork")
     with (
-        multiprocessing.get_context("fork").Pool(flags.clients) as pool,
+        clients.Pool(flags.clients, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool,
         tempfile.TemporaryDirectory() as scratch,
     ):
         work = flags.work or Path(scratch)
