@@ -129,7 +129,8 @@ def _judge_labels(
 
 def _excess(error: Array, allowance: Array) -> Array:
     """Error as a share of its allowance. Whatever is not a number counts as infinite."""
-    share = np.where(error == 0, 0, error / allowance)
+    # With no allowance at all, the largest error must still be the worst.
+    share = np.where(error == 0, 0, error / np.maximum(allowance, 1e-30))
     return np.where(np.isnan(share), np.inf, share)
 
 

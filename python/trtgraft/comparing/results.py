@@ -19,7 +19,7 @@ def format_shapes(shapes: Mapping[str, Shape]) -> str:
 def format_share(used: float) -> str:
     if math.isinf(used):
         return "beyond"
-    return f"{used:.1%}" if used < 10 else f"{used:.0f}x"
+    return f"{used:.1%}" if used < 10 else f"{used:.3g}x"
 
 
 @dataclass(frozen=True)
