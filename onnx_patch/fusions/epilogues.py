@@ -7,7 +7,8 @@ import numpy as np
 from onnx_patch.errors import Refusal
 from onnx_patch.fusions.sources import plugin_behind, require_private
 from onnx_patch.graph import Graph
-from onnx_patch.ir import Array, Node, Tensor
+from onnx_patch.ir import FLOAT_TYPES, Array, Node, Tensor
+from onnx_patch.patterns.validity import on_well_formed
 from onnx_patch.patterns.walking import either_order, permutation
 from onnx_patch.plugin import Deferred, Input, Plugin, deferred_constant
 from onnx_patch.rule import Match, Rule
@@ -20,9 +21,10 @@ def _unactivated(graph: Graph, tensor: Tensor, *ops: str) -> tuple[Node, Plugin]
     return found if found and found[1].attributes.get("activation", "none") == "none" else None
 
 
+@on_well_formed
 def _check_activation(graph: Graph, node: Node) -> Match | None:
     found = _unactivated(graph, node.inputs[0], "GraftCorrelation", "GraftDeformConv")
-    if node.domain or not found:
+    if not found:
         return None
     require_private(graph, node.inputs[0])
     leaky = {"activation": "leaky_relu", "alpha": float(node.attrs.get("alpha", 0.01))}
@@ -30,9 +32,10 @@ def _check_activation(graph: Graph, node: Node) -> Match | None:
     return Match(found[1].updated(attributes=attributes), [found[0], node], node.outputs)
 
 
+@on_well_formed
 def _check_transpose(graph: Graph, node: Node) -> Match | None:
     found = plugin_behind(graph, node.inputs[0], "GraftCorrelation")
-    if node.domain or not found:
+    if not found:
         return None
     order, layout = _OTHER_LAYOUT[found[1].attributes.get("output_layout", "NCHW")]
     if permutation(node) != order:
@@ -42,10 +45,9 @@ def _check_transpose(graph: Graph, node: Node) -> Match | None:
     return Match(plugin, [found[0], node], node.outputs)
 
 
+@on_well_formed
 def _check_affine(graph: Graph, node: Node) -> Match | None:
     """A scale and a shift for each channel become part of the weights and the bias."""
-    if node.domain:
-        return None
     normalises = node.op == "BatchNormalization"
     for result, other in [node.inputs[:2]] if normalises else either_order(node):
         found = _unactivated(graph, result, "GraftDeformConv")
@@ -63,8 +65,8 @@ def _normalisation(graph: Graph, node: Node) -> tuple[Array, Array]:
     if node.attrs.get("training_mode") or any(tensor.name for tensor in node.outputs[1:]):
         raise Refusal("it normalises by the batch's own statistics")
     gain, shift, mean, variance = (_values(graph, tensor) for tensor in node.inputs[1:])
-    if gain.ndim != 1:
-        raise Refusal("it has statistics for each pixel")
+    if gain.ndim != 1 or not gain.shape == shift.shape == mean.shape == variance.shape:
+        raise Refusal("it does not have one of each statistic for each channel")
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
         return scale, shift - mean * scale
@@ -82,8 +84,8 @@ def _arithmetic(graph: Graph, node: Node, operand: Tensor) -> tuple[Array, Array
 
 def _values(graph: Graph, value: Input) -> Array:
     values = None if isinstance(value, Deferred) else graph.constant(value)
-    if values is None:
-        raise Refusal("its parameters, or the convolution's, are not constant")
+    if values is None or values.dtype not in FLOAT_TYPES:
+        raise Refusal("its parameters, or the convolution's, are not constant numbers")
     return values.astype(np.float64)
 
 

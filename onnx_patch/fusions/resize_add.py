@@ -6,12 +6,14 @@ from onnx_patch.errors import Refusal
 from onnx_patch.fusions.sources import plugin_behind
 from onnx_patch.graph import Graph
 from onnx_patch.ir import Node
+from onnx_patch.patterns.validity import on_well_formed
 from onnx_patch.patterns.walking import either_order, has_shape
 from onnx_patch.rule import Match, Rule
 
 
+@on_well_formed
 def _check(graph: Graph, add: Node) -> Match | None:
-    if add.domain or len(add.inputs) != 2:
+    if len(add.inputs) != 2:
         return None
     obstacle = None
     for resized, addend in either_order(add):

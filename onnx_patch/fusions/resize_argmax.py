@@ -9,6 +9,7 @@ from onnx_patch.fusions.sources import plugin_behind, require_private
 from onnx_patch.graph import Graph
 from onnx_patch.ir import FLOAT32, FLOAT64, FLOAT_TYPES, INT64, Node, Tensor, element_type
 from onnx_patch.operators import plugin_outputs
+from onnx_patch.patterns.validity import is_well_formed, on_well_formed
 from onnx_patch.patterns.walking import has_shape
 from onnx_patch.plugin import Deferred, Input, Plugin, add_plugin, materialise
 from onnx_patch.rule import Match, Rule
@@ -22,9 +23,10 @@ class _LabelMatch(Match):
     kept_axis_last: bool
 
 
+@on_well_formed
 def _check(graph: Graph, argmax: Node) -> Match | None:
     scores = argmax.inputs[0]
-    if argmax.domain or len(scores.shape or ()) != 4:
+    if len(scores.shape or ()) != 4:
         return None
     axis = argmax.attrs.get("axis", 0) % 4
     nodes = [argmax]
@@ -63,6 +65,8 @@ def _keeps_order(graph: Graph, node: Node, axis: int) -> bool:
 
     Sigmoid, Relu and narrowing casts do not qualify: they make ties of distant values.
     """
+    if not node.is_plugin and not is_well_formed(graph, node):
+        return False
     if node.is_op("Softmax", "LogSoftmax"):
         # Before opset 13 it normalised over all later axes together, and scores underflowed.
         default, alone = (-1, True) if graph.opset >= 13 else (1, axis == 3)

@@ -11,6 +11,7 @@ from onnx_patch.fusions.sources import plugin_behind
 from onnx_patch.graph import Graph
 from onnx_patch.ir import INT64, Node, Tensor
 from onnx_patch.operators.resize import DEFAULTS
+from onnx_patch.patterns.validity import on_well_formed
 from onnx_patch.plugin import Deferred, Input, Plugin, carrier, materialise
 from onnx_patch.rule import Match, Rule
 
@@ -24,8 +25,9 @@ _SETTINGS = (
 )
 
 
+@on_well_formed
 def _check(graph: Graph, concat: Node) -> Match | None:
-    if concat.domain or concat.attrs.get("axis") not in (1, -3):
+    if concat.attrs.get("axis") not in (1, -3):
         return None
     if any(len(tensor.shape or ()) != 4 for tensor in concat.inputs):
         return None

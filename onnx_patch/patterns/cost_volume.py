@@ -11,6 +11,7 @@ from onnx_patch.errors import Refusal
 from onnx_patch.graph import Graph
 from onnx_patch.inference.shapes import slice_arguments
 from onnx_patch.ir import DATA_TYPES, Node, Tensor
+from onnx_patch.patterns.validity import on_well_formed
 from onnx_patch.patterns.walking import either_order, nodes_between, written_by, zero_padding
 from onnx_patch.plugin import Plugin
 from onnx_patch.rule import Match, Rule
@@ -39,6 +40,7 @@ class _Cost:
         return self.first.name, self.second.name, self.reduction, self.channel_axis
 
 
+@on_well_formed
 def _check(graph: Graph, concat: Node) -> Match | None:
     output = concat.outputs[0]
     if len(concat.inputs) < 2 or output.shape is None or len(output.shape) != 4:

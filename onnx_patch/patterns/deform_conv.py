@@ -19,6 +19,7 @@ from onnx_patch.inference.shapes import slice_arguments
 from onnx_patch.ir import DATA_TYPES, INT32, INT64, Array, Node, Tensor
 from onnx_patch.operators.deform_conv import deform_plugin
 from onnx_patch.patterns import walking
+from onnx_patch.patterns.validity import on_well_formed
 from onnx_patch.patterns.walking import either_order, has_shape, scalar, views, written_by
 from onnx_patch.rule import Match, Rule
 
@@ -200,6 +201,7 @@ class _Sampling:
         return positions, axis, side
 
 
+@on_well_formed
 def _check(graph: Graph, conv: Node) -> Match | None:
     spread = written_by(graph, views(graph, conv.inputs[0])[-1], "Transpose")
     if not spread or walking.permutation(spread) != _TAPS_BESIDE_PIXELS:

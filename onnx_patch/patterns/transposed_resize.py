@@ -5,10 +5,12 @@ from __future__ import annotations
 from onnx_patch.graph import Graph
 from onnx_patch.ir import Node
 from onnx_patch.operators import as_plugin
+from onnx_patch.patterns.validity import on_well_formed
 from onnx_patch.patterns.walking import permutation, written_by
 from onnx_patch.rule import Match, Rule
 
 
+@on_well_formed
 def _check(graph: Graph, after: Node) -> Match | None:
     resize = written_by(graph, after.inputs[0], "Resize", "Upsample")
     before = resize and written_by(graph, resize.inputs[0], "Transpose")

@@ -11,13 +11,14 @@ from onnx_patch.graph import Graph
 from onnx_patch.ir import Node, Tensor
 from onnx_patch.operators import as_plugin
 from onnx_patch.patterns.constants import constant_value
+from onnx_patch.patterns.validity import is_well_formed
 
 RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def written_by(graph: Graph, tensor: Tensor, *op_types: str) -> Node | None:
     node = graph.producer(tensor)
-    return node if node and node.is_op(*op_types) else None
+    return node if node and node.is_op(*op_types) and is_well_formed(graph, node) else None
 
 
 def views(graph: Graph, tensor: Tensor) -> list[Tensor]:

@@ -18,6 +18,7 @@ from onnx_patch.graph import Graph
 from onnx_patch.ir import DATA_TYPES, INT64, Array, Node, Tensor
 from onnx_patch.patterns.constants import constant_value, is_traceable
 from onnx_patch.patterns.rearranging import PADDING, Tracer, scaling
+from onnx_patch.patterns.validity import on_well_formed
 from onnx_patch.patterns.walking import RESHAPES, either_order, nodes_between, written_by
 from onnx_patch.patterns.windows import Partition, find_partition
 from onnx_patch.plugin import Deferred, Plugin, add_plugin, deferred_constant
@@ -64,6 +65,7 @@ class _AttentionMatch(Match):
     projection: _Linear
 
 
+@on_well_formed
 def _check(graph: Graph, softmax: Node) -> Match | None:
     weights = softmax.outputs[0]
     if not is_traceable(weights) or len(weights.shape) != 4:

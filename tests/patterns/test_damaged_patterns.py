@@ -1,0 +1,49 @@
+"""A damaged pattern gives a model or a `ModelError`, never another exception."""
+
+import contextlib
+import random
+
+import onnx
+import pytest
+from onnx.helper import make_node
+
+import onnx_patch
+from tests.onnx_patch.test_damaged_models import damage
+from tests.patterns import test_epilogues as epilogues
+from tests.patterns import test_resize_fusions as resizes
+from tests.support.onnx_models import make_model, noise
+
+HEAD = [
+    resizes.resize("b", "b2"),
+    make_node("Add", ["b2", "skip"], ["sum"]),
+    resizes.resize("c", "c4", "quadruple"),
+    make_node("Concat", ["sum", "c4"], ["joined"], axis=1),
+    resizes.resize("joined", "up"),
+    make_node("Softmax", ["up"], ["scores"], axis=1),
+    make_node("ArgMax", ["scores"], ["y"], axis=1),
+]
+BLOCK = [
+    make_node("DeformConv", ["x", "weight", "offset"], ["c"]),
+    epilogues.normalise("c", "normal"),
+    make_node("Mul", ["normal", "channels"], ["scaled"]),
+    make_node("LeakyRelu", ["scaled"], ["y"], alpha=0.1),
+]
+MODELS = {
+    "head": make_model(
+        HEAD, resizes.pyramid() | {"skip": noise(2, 5, 8, 12)}, resizes.LABELS, resizes.CONSTANTS
+    ),
+    "transposed": make_model(resizes.transposed(), {"x": (2, 4, 5, 3)}, ["y"], resizes.CONSTANTS),
+    "block": make_model(BLOCK, epilogues.FEEDS, ["y"], epilogues.CONSTANTS),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_only_model_errors_escape(name):
+    chance, patched = random.Random(name), 0
+    for _ in range(150):
+        model = onnx.ModelProto()
+        model.CopyFrom(MODELS[name])
+        damage(model, chance)
+        with contextlib.suppress(onnx_patch.ModelError):
+            patched += bool(onnx_patch.patch(model, "all").model.graph.node)
+    assert patched > 30
