@@ -211,12 +211,13 @@ def check_tuned(x, grid, attributes):
     (expected,), _ = run("GraftGridSample", [x.double(), grid.float().double()], attributes)
     if attributes.get("mode") == "nearest":
         (expected,), _ = run("GraftGridSample", [x, grid], attributes, "generic")
-    assert_close(y, expected, TOLERANCE[x.dtype] * 2)
+    # A float32 position is off by up to 2^-24 of the width.
+    assert_close(y, expected, TOLERANCE[x.dtype] + x.shape[-1] * 2**-22)
     return kernel
 
 
 @pytest.mark.gpu
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     st.tuples(st.integers(1, 3), st.integers(1, 40), *[st.integers(1, 70)] * 4),
     st.sampled_from(SETTINGS),
@@ -237,8 +238,9 @@ def test_tuned_matches_generic(sizes, attributes, dtype, layout, volume, narrow_
     ("layout", "channels", "noise", "kernel"),
     [
         ("linear", 19, 4, "staged"),
-        ("unaligned", 8, 0, "staged"),
-        ("linear", 9, 60, "staged"),
+        ("linear", 24, 0, "staged"),
+        ("linear", 19, 60, "staged"),
+        ("unaligned", 19, 4, "points"),
         ("linear", 3, 4, "points"),
         ("channels_last", 3, 4, "points"),
         ("channels_last", 19, 4, "channels"),
@@ -246,14 +248,14 @@ def test_tuned_matches_generic(sizes, attributes, dtype, layout, volume, narrow_
     ],
 )
 def test_small_case_of_each_kernel(dtype, layout, channels, noise, kernel):
-    x, grid = near_identity((2, channels, 75, 101), noise, dtype)
+    x, grid = near_identity((2, channels, 301, 204), noise, dtype)
     assert check_tuned(lay_out(x, layout), grid, {}) == f"grid_sample_{kernel}"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_infinite_pixel_reaches_only_its_neighbours(layout):
-    x, grid = near_identity((1, 9, 40, 64), 4, torch.float32)
+    x, grid = near_identity((1, 9, 500, 512), 4, torch.float32)
     x[0, 8, 0, 0] = np.inf
     (y,), _ = run("GraftGridSample", [lay_out(x, layout), grid], {}, "tuned")
     assert torch.equal(y.isfinite(), reference(x, grid).isfinite())

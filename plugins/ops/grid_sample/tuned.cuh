@@ -127,28 +127,6 @@ struct alignas(kTaps == 1 ? 8 : 16) Footprint {
     }
     return round_pack<T>(sums);
   }
-
-  // Samples channels [begin, end) of one point, one element at a time.
-  template <typename T>
-  __device__ void sample_channels(const Problem& p, uint32_t point, int begin, int end) const {
-    const uint32_t pixel = p.points_per_image.split(point);
-    const T* from = p.x.at<const T>(point, begin);
-    T* to = p.y.at<T>(point, begin) + pixel * p.y.pixel_stride;
-    constexpr int kUnroll = kCount > 4 ? 1 : 4;
-    int c = begin;
-    for (; c + kUnroll <= end; c += kUnroll) {
-      T values[kUnroll];
-#pragma unroll
-      for (int i = 0; i < kUnroll; ++i, from += p.x.channel_stride)
-        values[i] = blend<1>(from).item[0];
-#pragma unroll
-      for (int i = 0; i < kUnroll; ++i, to += p.y.channel_stride) *to = values[i];
-    }
-#pragma unroll 1
-    for (; c < end; ++c, from += p.x.channel_stride, to += p.y.channel_stride) {
-      *to = blend<1>(from).item[0];
-    }
-  }
 };
 
 // How many channels a block takes, in multiples of `step`, for the grid to reach `wanted` blocks.

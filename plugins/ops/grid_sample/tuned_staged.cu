@@ -13,14 +13,15 @@
 namespace trtgraft::grid_sample {
 namespace {
 
-template <int Width, int Height, int Threads, int Cells, int Blocks, int Batch>
+// A thread copies the window in strips of this many adjacent pixels.
+constexpr int kStrip = 4;
+
+template <int Width, int Height, int Threads, int Strips, int Blocks>
 struct Policy {
-  static constexpr int kWidth = Width, kHeight = Height, kThreads = Threads;
-  // The largest window. A tile whose points spread further gathers from global memory.
-  static constexpr int kCells = Cells;
+  static constexpr int kWidth = Width, kHeight = Height, kThreads = Threads, kStrips = Strips;
   static constexpr int kBlocksPerMultiprocessor = Blocks;
-  // Loads that a thread has in flight while it fills the window.
-  static constexpr int kBatch = Batch;
+  // The largest window. A tile whose points spread further gathers from global memory.
+  static constexpr int kCells = kThreads * kStrips * kStrip;
   static constexpr int kPoints = kWidth * kHeight / kThreads;
   static constexpr int kRowStep = kThreads / kWidth;
 };
@@ -92,12 +93,54 @@ __device__ Corners find_corners(const Taps& x, const Taps& y, const Window& wind
   return corners;
 }
 
+// Turns channels of pixels into pixels of channels. Neighbouring lanes store their cells in
+// different orders, so that eight of them cover all banks.
+template <typename T>
+__device__ void store_strip(uint4* cells, const Pack<T, kStrip> (&channels)[kFullPack<T>]) {
+  uint4 pixels[kStrip];
+#pragma unroll
+  for (int i = 0; i < kStrip; ++i) {
+    Pack<T, kFullPack<T>> cell;
+#pragma unroll
+    for (int j = 0; j < kFullPack<T>; ++j) cell.item[j] = channels[j].item[i];
+    memcpy(&pixels[i], &cell, sizeof(cell));
+  }
+  const int order = threadIdx.x / 2 % kStrip;
+  const auto swap_if = [&](bool condition, int i, int j) {
+    const uint4 a = pixels[i], b = pixels[j];
+    pixels[i] = {condition ? b.x : a.x, condition ? b.y : a.y, condition ? b.z : a.z,
+                 condition ? b.w : a.w};
+    pixels[j] = {condition ? a.x : b.x, condition ? a.y : b.y, condition ? a.z : b.z,
+                 condition ? a.w : b.w};
+  };
+  swap_if(order & 1, 0, 1);
+  swap_if(order & 1, 2, 3);
+  swap_if(order & 2, 0, 2);
+  swap_if(order & 2, 1, 3);
+#pragma unroll
+  for (int i = 0; i < kStrip; ++i) cells[i ^ order] = pixels[i];
+}
+
+template <typename T>
+__device__ Pack<T, kFullPack<T>> blend(const uint4* cells, const Corners& corners) {
+  float sums[kFullPack<T>] = {};
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    const uint4 bits = cells[corners.cell[k]];
+    Pack<T, kFullPack<T>> cell;
+    memcpy(&cell, &bits, sizeof(bits));
+#pragma unroll
+    for (int j = 0; j < kFullPack<T>; ++j)
+      sums[j] += corners.weight[k] * static_cast<float>(cell.item[j]);
+  }
+  return round_pack<T>(sums);
+}
+
 template <typename T, typename P>
 __global__ void __launch_bounds__(P::kThreads, P::kBlocksPerMultiprocessor)
     staged_kernel(const __grid_constant__ Problem p, Divisor tile_columns, Divisor tile_rows,
                   int block_channels) {
   constexpr int kDepth = kFullPack<T>;
-  using Cell = Pack<T, kDepth>;
   extern __shared__ uint4 cells[];
   __shared__ Window shared_window;
 
@@ -131,69 +174,76 @@ __global__ void __launch_bounds__(P::kThreads, P::kBlocksPerMultiprocessor)
   merge_across_block(window, shared_window);
   window = shared_window;
 
+  window.left -= window.left % kStrip;
   const int width = window.right - window.left + 1, height = window.bottom - window.top + 1;
   const int pitch = (width + 3) / 8 * 8 + 4;
+  // The launch has checked that a cell's channels lie within 31 bits of each other.
+  const int from_step = static_cast<int>(p.x.channel_stride);
+  const int to_step = static_cast<int>(p.y.channel_stride);
+  const T* from = p.x.at<const T>(image, begin);
+  T* to = p.y.at<T>(image, begin) + int64_t{first_row} * p.columns + column;
+
   if (window.right < 0 || int64_t{pitch} * height > P::kCells) {
-#pragma unroll 1
-    for (int i = 0; i < P::kPoints && exists(i); ++i) {
-      Footprint<2, 2>::of<T>(p, point(i)).template sample_channels<T>(p, point(i), begin, end);
+    Footprint<2, 2> footprints[P::kPoints];
+#pragma unroll
+    for (int i = 0; i < P::kPoints; ++i)
+      footprints[i] = Footprint<2, 2>::of<T>(p, exists(i) ? point(i) : 0);
+    for (int c = begin; c < end; ++c, from += from_step, to += to_step) {
+      T values[P::kPoints];
+#pragma unroll
+      for (int i = 0; i < P::kPoints; ++i)
+        values[i] = footprints[i].template blend<1>(from).item[0];
+#pragma unroll
+      for (int i = 0; i < P::kPoints; ++i) {
+        if (exists(i)) to[i * P::kRowStep * p.columns] = values[i];
+      }
     }
     return;
   }
+
+  // Negative for a strip outside the window.
+  int offsets[P::kStrips];
+#pragma unroll
+  for (int i = 0; i < P::kStrips; ++i) {
+    const int cell = (threadIdx.x + i * P::kThreads) * kStrip, row = cell / pitch,
+              left = cell % pitch;
+    offsets[i] =
+        row < height && left < width ? (window.top + row) * p.size[0] + window.left + left : -1;
+  }
+  // The next channels travel while the present ones are blended.
+  Pack<T, kStrip> strips[P::kStrips][kDepth];
+  const auto fetch = [&](int c) {
+#pragma unroll
+    for (int i = 0; i < P::kStrips; ++i) {
+#pragma unroll
+      for (int j = 0; j < kDepth; ++j) {
+        strips[i][j] = offsets[i] >= 0 && c + j < end
+                           ? load_pack<kStrip>(from + (offsets[i] + j * from_step))
+                           : zero_pack<T, kStrip>();
+      }
+    }
+    from += kDepth * from_step;
+  };
+  fetch(begin);
   Corners corners[P::kPoints];
 #pragma unroll
   for (int i = 0; i < P::kPoints; ++i)
     corners[i] = find_corners(x[i], y[i], window, pitch, P::kCells);
 
-  // Exact for the few thousand cells of a window.
-  const unsigned reciprocal = 0xFFFFFFFFu / pitch + 1;
-  const int cell_count = pitch * height;
-  const T* from = p.x.at<const T>(image, begin) + window.top * p.size[0] + window.left;
-  T* to = p.y.at<T>(image, begin) + int64_t{first_row} * p.columns + column;
-  // The launch has checked that a cell's channels lie within 31 bits of each other.
-  const int from_step = static_cast<int>(p.x.channel_stride);
-  const int to_step = static_cast<int>(p.y.channel_stride);
-  for (int c = begin; c < end; c += kDepth, from += kDepth * from_step, to += kDepth * to_step) {
-    const int depth = min(kDepth, end - c);
-    constexpr int kCellBatch = P::kBatch / kDepth;
-#pragma unroll 1
-    for (int first = threadIdx.x; first < cell_count; first += kCellBatch * P::kThreads) {
-      Cell loaded[kCellBatch];
+  for (int c = begin; c < end; c += kDepth, to += kDepth * to_step) {
 #pragma unroll
-      for (int i = 0; i < kCellBatch; ++i) {
-        const int cell = min(first + i * P::kThreads, cell_count - 1);
-        const int row = __umulhi(cell, reciprocal);
-        const int offset = row * p.size[0] + min(cell - row * pitch, width - 1);
-#pragma unroll
-        for (int j = 0; j < kDepth; ++j) {
-          loaded[i].item[j] = load_pack<1>(from + (offset + min(j, depth - 1) * from_step)).item[0];
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kCellBatch; ++i) {
-        const int cell = first + i * P::kThreads;
-        if (cell < cell_count) store_pack(reinterpret_cast<T*>(cells + cell), loaded[i]);
-      }
+    for (int i = 0; i < P::kStrips; ++i) {
+      if (offsets[i] >= 0) store_strip(cells + (threadIdx.x + i * P::kThreads) * kStrip, strips[i]);
     }
+    fetch(c + kDepth);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < P::kPoints; ++i) {
       if (!exists(i)) continue;
-      float sums[kDepth] = {};
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        const uint4 bits = cells[corners[i].cell[k]];
-        Cell cell;
-        memcpy(&cell, &bits, sizeof(bits));
-#pragma unroll
-        for (int j = 0; j < kDepth; ++j) {
-          sums[j] += corners[i].weight[k] * static_cast<float>(cell.item[j]);
-        }
-      }
-      const Cell result = round_pack<T>(sums);
+      const Pack<T, kDepth> result = blend<T>(cells, corners[i]);
 #pragma unroll
       for (int j = 0; j < kDepth; ++j) {
-        if (j < depth) to[i * P::kRowStep * p.columns + j * to_step] = result.item[j];
+        if (c + j < end) to[i * P::kRowStep * p.columns + j * to_step] = result.item[j];
       }
     }
     __syncthreads();
@@ -226,10 +276,13 @@ Status run_staged(const Call& call, const Problem& p, DType type, Launched& laun
     return planes.pixel_stride == 1 && planes.channel_stride >= 0 &&
            planes.channel_stride < INT32_MAX / 16;
   };
-  // Few channels do not repay the search for the window, and narrow maps leave tiles empty.
-  if (!planar(p.x) || !planar(p.y) || p.channels < 8 || p.columns < 48 || p.rows < 24) {
-    return Status::declined();
-  }
+  const bool whole_strips = reinterpret_cast<uintptr_t>(p.x.data) % 16 == 0 &&
+                            p.size[0] % kStrip == 0 && p.x.channel_stride % kStrip == 0 &&
+                            p.x.image_stride % kStrip == 0;
+  // Little work does not repay the search for the window, and narrow maps leave tiles empty.
+  const bool large = p.channels >= 8 && p.columns >= 48 && p.rows >= 24 &&
+                     int64_t{p.points} * p.channels >= 1 << 21;
+  if (!planar(p.x) || !planar(p.y) || !whole_strips || !large) return Status::declined();
   launched = {"grid_sample_staged"};
   return with_tuned_type(type, [&](auto zero) {
     using T = decltype(zero);
@@ -237,15 +290,15 @@ Status run_staged(const Call& call, const Problem& p, DType type, Launched& laun
     const int variant = std::atoi(std::getenv("VARIANT")), waves = std::atoi(std::getenv("WAVES"));
     if constexpr (!std::is_same_v<T, __nv_bfloat16>) {
       if (variant == 0) return Status::declined();
-      if (variant == 1) return launch<T, Policy<64, 32, 512, 4600, 2, 16>>(call, p, waves);
-      if (variant == 2) return launch<T, Policy<32, 32, 256, 3000, 4, 16>>(call, p, waves);
-      if (variant == 3) return launch<T, Policy<32, 32, 256, 3000, 3, 32>>(call, p, waves);
-      if (variant == 4) return launch<T, Policy<32, 32, 512, 3000, 3, 16>>(call, p, waves);
-      if (variant == 5) return launch<T, Policy<64, 32, 256, 4600, 2, 56>>(call, p, waves);
-      if (variant == 6) return launch<T, Policy<64, 64, 1024, 7200, 1, 24>>(call, p, waves);
+      if (variant == 1) return launch<T, Policy<64, 32, 512, 3, 1>>(call, p, waves);
+      if (variant == 2) return launch<T, Policy<32, 32, 256, 3, 2>>(call, p, waves);
+      if (variant == 3) return launch<T, Policy<64, 32, 512, 2, 1>>(call, p, waves);
+      if (variant == 4) return launch<T, Policy<64, 16, 256, 3, 2>>(call, p, waves);
+      if (variant == 5) return launch<T, Policy<64, 32, 1024, 1, 1>>(call, p, waves);
+      if (variant == 6) return launch<T, Policy<128, 16, 512, 3, 1>>(call, p, waves);
     }
 #endif
-    return launch<T, Policy<32, 32, 256, 3000, 4, 16>>(call, p, 1);
+    return launch<T, Policy<32, 32, 256, 3, 2>>(call, p, 1);
   });
 }
 
