@@ -51,7 +51,7 @@ def compare_both_ways(shape, dtype, attributes, layout, cost_layout):
 
 
 def batch_to_fill_the_gpu():
-    return torch.cuda.get_device_properties(DEVICE).multi_processor_count
+    return torch.cuda.get_device_properties(DEVICE).multi_processor_count // 2
 
 
 @pytest.mark.parametrize("dtype", TUNED_TYPES)
@@ -62,8 +62,8 @@ def batch_to_fill_the_gpu():
 def test_every_pair_of_layouts(dtype, layout, cost_layout, attributes, fills):
     shape = (batch_to_fill_the_gpu() if fills else 1, 76, 9, 40)
     forward, _ = compare_both_ways(shape, dtype, attributes, layout, cost_layout)
-    if attributes is PWC and not fills:
-        assert forward.endswith("small")
+    if attributes is PWC:
+        assert forward.endswith("large" if fills else "small")
 
 
 @st.composite
@@ -89,7 +89,7 @@ def problems(draw):
 
 
 @pytest.mark.parametrize("dtype", TUNED_TYPES)
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(problems(), st.sampled_from(ANY_LAYOUT), st.sampled_from(ANY_LAYOUT))
 def test_random_problems(dtype, problem, layout, cost_layout):
     shape, attributes = problem

@@ -23,55 +23,82 @@ struct BackwardPlan {
 };
 
 // Gathers a warp's weights for one vertical displacement, with zeros where there is no such cost.
+// From a planar gradient, each lane has a pixel and each read a tap. From an interleaved one, each
+// lane has a tap, and a read covers a few pixels.
 template <typename Core>
-struct WeightReader {
+class WeightReader {
+ public:
   using T = typename Core::Element;
-  static constexpr int kTaps = 2 * Core::kRadius + 1;
-  // From an interleaved gradient, a warp reads all the taps of this many pixels at once.
-  static constexpr int kPixels = kWarp / kTaps;
-  static constexpr int kReads = divide_up(kWarp, kPixels);
-  static_assert(kReads >= kTaps);
 
-  const BackwardPlan& plan;
-  Place row;
-  bool of_b;
-
-  // Calls visit(number of the read, offset in shared memory, address, whether it exists).
-  template <typename Visit>
-  __device__ __forceinline__ void walk(int shift, Visit&& visit) const {
+  __device__ WeightReader(const BackwardPlan& plan, Place row, bool of_b) : plan_(plan) {
     const Image& image = plan.weights;
-    const int lane = pinned_thread_index() % kWarp;
     // `b` finds its weight at the neighbour, under the opposite displacement.
-    const int sign = of_b ? -1 : 1, travel = of_b ? plan.geometry.stride2 : 0;
-    const int down = shift - plan.radius, y = row.y - plan.origin + down * travel;
-    const int centre = (plan.radius + sign * down) * plan.span + plan.radius;
-    const int radius = shift < plan.span && image.has_row(y) ? plan.radius : -1;
-    const int left = row.x - plan.origin, step = plan.grid.column_step();
+    const int sign = of_b ? -1 : 1, lane = lane_index(), step = plan.grid.column_step();
+    travel_ = of_b ? plan.geometry.stride2 : 0;
+    top_ = row.y - plan.origin - plan.radius * travel_;
+    const int across = (plan.planar_weights ? 0 : lane % kTaps) - Core::kRadius;
+    const int x = row.x - plan.origin + across * travel_ + (plan.planar_weights ? lane * step : 0);
+    const int channel = plan.radius * (1 - sign) * plan.span + plan.radius + sign * across;
+    base_ = opaque(image.start<T>(row.n));
+    start_ = image.offset(channel, top_, x);
+    shift_jump_ = image.offset(sign * plan.span, travel_, 0);
     if (plan.planar_weights) {
-      int x = left + lane * step - Core::kRadius * travel;
-      const T* address = image.at<T>(row.n, centre - sign * Core::kRadius, y, x);
-      const int64_t jump =
-          int64_t{sign} * image.channel_stride + int64_t{travel} * image.column_stride;
+      jump_ = image.offset(sign, 0, travel_);
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap, x += travel, address += jump) {
-        visit(tap, Core::weight_offset(tap, lane), address,
-              abs(tap - Core::kRadius) <= radius && image.has_column(x));
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const bool exists =
+            (abs(tap - Core::kRadius) <= plan.radius) & image.has_column(x + tap * travel_);
+        existing_ |= uint32_t{exists} << tap;
       }
       return;
     }
-    const int tap = lane % kTaps, across = tap - Core::kRadius;
-    const T* line = image.at<T>(row.n, centre + sign * across, y, 0);
+    jump_ = image.offset(0, 0, step);
+    // Rotated for `b`, so that neighbouring lanes read from one pixel of the gradient.
+    tap_ = lane % kTaps;
+    first_column_ = lane / kTaps - (of_b ? tap_ * Core::kDilation : 0);
 #pragma unroll
     for (int read = 0; read < kReads; ++read) {
-      const int pixel = lane / kTaps + read * kPixels;
-      if (lane >= kPixels * kTaps || pixel >= kWarp) continue;
-      // Rotated, so that neighbouring lanes read from one pixel of the gradient.
-      const int column = (pixel - (of_b ? tap * Core::kDilation : 0)) & (kWarp - 1);
-      const int x = left + column * step + across * travel;
-      visit(read, Core::weight_offset(tap, column), line + int64_t{x} * image.column_stride,
-            abs(across) <= radius && image.has_column(x));
+      existing_ |= uint32_t{image.has_column(x + column(read) * step)} << read;
+    }
+    if (abs(across) > plan.radius) existing_ = 0;
+  }
+
+  // Calls visit(number of the read, offset in shared memory, address, zero unless it exists).
+  template <typename Visit>
+  __device__ __forceinline__ void walk(int shift, Visit&& visit) const {
+    const bool has_row = (shift < plan_.span) & plan_.weights.has_row(top_ + shift * travel_);
+    const uint32_t existing = has_row ? existing_ : 0, start = start_ + shift * shift_jump_;
+    const auto address = [&](int jumps) {
+      return base_ + static_cast<int32_t>(start + jumps * jump_);
+    };
+    if (plan_.planar_weights) {
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap) {
+        visit(tap, Core::weight_offset(tap, lane_index()), address(tap), existing & 1u << tap);
+      }
+      return;
+    }
+    if (lane_index() >= kPixels * kTaps) return;
+    const int first = pinned(first_column_);
+#pragma unroll
+    for (int read = 0; read < kReads; ++read) {
+      if (read == kReads - 1 && lane_index() / kTaps + read * kPixels >= kWarp) break;
+      const int column = (first + read * kPixels) & (kWarp - 1);
+      visit(read, Core::weight_offset(tap_, column), address(column), existing & 1u << read);
     }
   }
+
+ private:
+  static constexpr int kTaps = 2 * Core::kRadius + 1;
+  static constexpr int kPixels = kWarp / kTaps, kReads = divide_up(kWarp, kPixels);
+  static_assert(kReads >= kTaps);
+
+  __device__ int column(int read) const { return (first_column_ + read * kPixels) & (kWarp - 1); }
+
+  const BackwardPlan& plan_;
+  const T* base_;
+  uint32_t start_, jump_, shift_jump_, existing_ = 0;
+  int top_, travel_, tap_ = 0, first_column_ = 0;
 };
 
 // The cores also multiply by weights of zero that stand for no displacement, which turns an
@@ -94,7 +121,8 @@ __device__ __forceinline__ void recompute_nans(const BackwardPlan& plan, bool of
 template <typename Core>
 struct Ring {
   static constexpr int kFirstRows = Core::kRows + Core::kShifts - 1;
-  static constexpr int kSlots = kFirstRows + Core::kShifts;
+  static constexpr bool kTurns = Core::kShifts <= 2 * Core::kRadius;
+  static constexpr int kSlots = kFirstRows + (kTurns ? Core::kShifts : 0);
   static constexpr int kStartOfWeights = kSlots * Core::Rows::kRowPitch;
   static constexpr int kSize = kStartOfWeights + Core::kRows * Core::kWeightsPerWarp;
 };
@@ -116,27 +144,27 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kResidentBlocks)
   };
   T* ring = shared_memory<T>();
   T* weights = ring + R::kStartOfWeights + warp_index() * Core::kWeightsPerWarp;
-  const WeightReader<Core> reader{
-      plan, {place.n, place.y + warp_index() * row_step, place.x}, of_b};
+  const WeightReader<Core> reader(plan, {place.n, place.y + warp_index() * row_step, place.x},
+                                  of_b);
 
   Core core;
+  int slot = warp_index();
   load_tile<Rows, R::kFirstRows, Core::kThreads, R::kSlots>(ring, rows_from(0));
   core.request_weights(reader, weights, 0);
-  for (int shift = 0; shift < plan.span; shift += Core::kShifts) {
+  for (int shift = 0; shift < (R::kTurns ? plan.span : 1); shift += Core::kShifts) {
     commit_copies();
     core.receive_weights(reader, weights);
     await_copies<0>();
     __syncthreads();
-    if (shift + Core::kShifts < plan.span) {
+    if (R::kTurns && shift + Core::kShifts < plan.span) {
       load_tile<Rows, Core::kShifts, Core::kThreads, R::kSlots>(ring,
                                                                 rows_from(R::kFirstRows + shift));
       core.request_weights(reader, weights, shift + Core::kShifts);
     }
-#pragma unroll
-    for (int i = 0; i < Core::kShifts; ++i) {
-      if (shift + i >= plan.span) break;
-      const int slot = (warp_index() + shift + i) % unsigned{R::kSlots};
+#pragma unroll 1
+    for (int i = 0; i < Core::kShifts && shift + i < plan.span; ++i) {
       core.accumulate(ring + slot * Rows::kRowPitch, weights, shift + i, plan);
+      slot = slot + 1 == R::kSlots ? 0 : slot + 1;
     }
   }
 

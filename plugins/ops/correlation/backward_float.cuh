@@ -35,8 +35,8 @@ struct FloatBackward : Policy {
   template <typename Reader>
   __device__ void request_weights(const Reader& reader, float* weights, int shift) const {
     weights += shift % 2 * kWeightsPerShift;
-    reader.walk(shift, [&](int, int offset, const float* from, bool exists) {
-      copy_async<4>(weights + offset, from, exists ? 4 : 0);
+    reader.walk(shift, [&](int, int offset, const float* from, uint32_t exists) {
+      copy_async<4>(weights + offset, from, exists);
     });
   }
 

@@ -34,8 +34,8 @@ struct HalfBackward : Policy {
   __device__ void request_weights(const Reader& reader, Element*, int first_shift) {
 #pragma unroll
     for (int i = 0; i < kShifts; ++i) {
-      reader.walk(first_shift + i, [&](int read, int, const Element* from, bool exists) {
-        arriving[i][read] = exists ? __ldg(from) : Element{};
+      reader.walk(first_shift + i, [&](int read, int, const Element* from, uint32_t exists) {
+        arriving[i][read] = load_if(from, exists);
       });
     }
   }
@@ -43,7 +43,7 @@ struct HalfBackward : Policy {
   template <typename Reader>
   __device__ void receive_weights(const Reader& reader, Element* weights) const {
     __syncwarp();
-    reader.walk(0, [&](int read, int offset, const Element*, bool) {
+    reader.walk(0, [&](int read, int offset, const Element*, uint32_t) {
 #pragma unroll
       for (int i = 0; i < kShifts; ++i) weights[i * kWeightsPerShift + offset] = arriving[i][read];
     });
@@ -61,39 +61,41 @@ struct HalfBackward : Policy {
   __device__ void accumulate(const Element* row, const Element* weights, int shift,
                              const BackwardPlan& plan) {
     const int matrix = lane_index() / 8 % 2;
-    weights += shift % kShifts * kWeightsPerShift + lane_index() % 8 * (kBand - 1) + matrix * 8;
+    weights +=
+        shift % unsigned{kShifts} * kWeightsPerShift + lane_index() % 8 * (kBand - 1) + matrix * 8;
     uint32_t bands[kGroups][kProducts][2];
 #pragma unroll
     for (int i = 0; i < kGroups * kProducts; ++i) {
       const int group = i / kProducts, column = i % kProducts * 16;
       uint32_t (&band)[2] = bands[group][i % kProducts];
-      load_matrices<false>(weights + group * 8 * kBand + column, band[0], band[1]);
-      band[0] &= band_mask(column);
-      band[1] &= band_mask(column + 8);
+      uint32_t &near = band[group % 2], &far = band[1 - group % 2];
+      load_matrices<false>(weights + group * 8 * kBand + column, near, far);
+      near &= band_mask(column);
+      far &= band_mask(column + 8);
     }
     row += Rows::matrix_row(matrix * 8, 0);
-    with_half_type(plan.bfloat, [&](auto zero) {
-#pragma unroll
-      for (int c = 0; c < kChannels; c += 16) {
-        multiply<decltype(zero)>(sums[c / 16], row + Rows::offset(c, 0, 0), bands);
-      }
-    });
+    with_half_type(plan.bfloat, [&](auto zero) { multiply<decltype(zero)>(row, bands); });
   }
 
+  // Each product takes two neighbouring sets of 8 columns. The even set always comes first, so a
+  // new set replaces the older one in its registers and the other stays where it is.
   template <typename T>
-  __device__ __forceinline__ static void multiply(float (&totals)[kGroups][4], const Element* row,
-                                                  const uint32_t (&bands)[kGroups][kProducts][2]) {
-    uint32_t values[Rows::kColumns / 8][2];
+  __device__ __forceinline__ void multiply(const Element* row,
+                                           const uint32_t (&bands)[kGroups][kProducts][2]) {
+    uint32_t values[kChannels / 16][4];
 #pragma unroll
-    for (int i = 0; i < Rows::kColumns / 8; ++i) {
-      load_matrices<!Planar>(row + Rows::offset(0, 0, 8 * i), values[i][0], values[i][1]);
-    }
+    for (int set = 0; set < Rows::kColumns / 8; ++set) {
 #pragma unroll
-    for (int i = 0; i < kGroups * kProducts; ++i) {
-      const int group = i % kGroups, product = i / kGroups, first = group + 2 * product;
-      const uint32_t left[4] = {values[first][0], values[first][1], values[first + 1][0],
-                                values[first + 1][1]};
-      multiply_add<T>(totals[group], left, bands[group][product]);
+      for (int c = 0; c < kChannels / 16; ++c) {
+        load_matrices<!Planar>(row + Rows::offset(16 * c, 0, 8 * set), values[c][set % 2 * 2],
+                               values[c][set % 2 * 2 + 1]);
+      }
+#pragma unroll
+      for (int i = 0; i < kProducts * kChannels / 16; ++i) {
+        const int c = i / kProducts, product = i % kProducts, group = set - 1 - 2 * product;
+        if (group < 0 || group >= kGroups) continue;
+        multiply_add<T>(sums[c][group], values[c], bands[group][product]);
+      }
     }
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "ops/correlation/tile.cuh"
 
@@ -14,14 +15,25 @@ struct ForwardPlan {
   CostLayout layout;
   int radius, span, origin;
   float scale;
-  // What the activation multiplies negative costs by, and the bits of that which it keeps.
-  float slope;
-  uint32_t kept_bits;
+  Activation activation;
   bool bfloat;
 
-  __device__ float finish(float sum) const {
-    const float cost = sum * scale;
-    return cost < 0 ? __uint_as_float(__float_as_uint(cost * slope) & kept_bits) : cost;
+  // Calls body(a function from a sum to its cost). It runs for every sum that a thread holds, so it
+  // has no branches.
+  template <typename Body>
+  __device__ __forceinline__ void with_finish(Body&& body) const {
+    const float factor = scale;
+    if (activation.kind == Activation::Kind::kNone) {
+      body([=](float sum) { return sum * factor; });
+      return;
+    }
+    const bool relu = activation.kind == Activation::Kind::kRelu;
+    const float negative_factor = relu ? factor : factor * activation.alpha;
+    const float least = relu ? 0 : -INFINITY;
+    body([=](float sum) {
+      const float cost = sum * (sum < 0 ? negative_factor : factor);
+      return cost < least ? least : cost;
+    });
   }
 };
 
@@ -42,7 +54,8 @@ struct CostWriter {
   __device__ int y(int row) const { return block.place.y + row * plan.grid.row_step(); }
   __device__ int x(int column) const { return block.place.x + column * plan.grid.column_step(); }
   __device__ T* address(int row, int column) const {
-    return plan.costs.at<T>(block.place.n, block.first_shift * plan.span, y(row), x(column));
+    const uint32_t offset = plan.costs.offset(block.first_shift * plan.span, y(row), x(column));
+    return plan.costs.start<T>(block.place.n) + static_cast<int32_t>(offset);
   }
   __device__ bool exists(int row, int column) const {
     return y(row) < plan.costs.height && x(column) < plan.costs.width;
@@ -58,7 +71,7 @@ struct CostWriter {
       T* to = address(row, column);
 #pragma unroll 4
       for (int c = item / kPlane; c < block.shifts * plan.span; c += kPlanes) {
-        store_pack(to + int64_t{c} * plan.costs.channel_stride,
+        write_pack(to + int64_t{c} * plan.costs.channel_stride,
                    shared_pack<Width>(staged + plan.layout.offset(c, row, column)));
       }
     }
@@ -91,7 +104,7 @@ struct CostWriter {
 #pragma unroll
       for (int row = 0; row < Core::kRows; ++row) {
         const auto pack = shared_pack<kWidth>(staged + row * plan.layout.row_pitch + i);
-        if (exists(row, 0)) store_pack(address(row, 0) + i, pack);
+        if (exists(row, 0)) write_pack(address(row, 0) + i, pack);
       }
     }
   }
@@ -103,7 +116,7 @@ __device__ __forceinline__ void write_costs(const Core& core, const ForwardPlan&
   using T = typename Core::Element;
   T* staged = shared_memory<T>();
   __syncthreads();
-  core.stage(staged, plan, block);
+  plan.with_finish([&](auto finish) { core.stage(staged, plan, block, finish); });
   if (plan.layout.runs == CostLayout::Runs::kRows) {
     for (int pixel = threadIdx.x; pixel < Core::kRows * Core::kColumns; pixel += Core::kThreads) {
       for (int c = plan.span * plan.span; c < plan.costs.channels; ++c) {
@@ -187,8 +200,7 @@ Status launch_forward(const Call& call, const Geometry& g, const char* name, Lau
   plan.span = g.span();
   plan.origin = g.origin();
   plan.scale = 1 / g.divisor<float>();
-  plan.slope = g.activation.kind == Activation::Kind::kLeakyRelu ? g.activation.alpha : 1;
-  plan.kept_bits = g.activation.kind == Activation::Kind::kRelu ? 0 : ~0u;
+  plan.activation = g.activation;
   plan.bfloat = g.a.type == DType::kBFloat16;
 
   const int stages = std::min(Core::kStages, divide_up(plan.a.channels, Core::kChannels));

@@ -76,8 +76,8 @@ struct FloatForward : Policy {
   }
 
   // Calls visit(the block's channel, costs of the pixels) for the displacements that exist.
-  template <typename Visit>
-  __device__ void for_each_cost(const ForwardPlan& plan, const CostBlock& block,
+  template <typename Finish, typename Visit>
+  __device__ void for_each_cost(const ForwardPlan& plan, const CostBlock& block, Finish finish,
                                 Visit&& visit) const {
 #pragma unroll
     for (int shift = 0; shift < kThreadShifts; ++shift) {
@@ -88,8 +88,7 @@ struct FloatForward : Policy {
         if (distance < -plan.radius || distance > plan.radius) continue;
         Pack<float, kPixels> costs;
 #pragma unroll
-        for (int i = 0; i < kPixels; ++i)
-          costs.item[i] = plan.finish(sums[shift][distance + kReach][i]);
+        for (int i = 0; i < kPixels; ++i) costs.item[i] = finish(sums[shift][distance + kReach][i]);
         visit(centre + distance, costs);
       }
     }
@@ -102,14 +101,18 @@ struct FloatForward : Policy {
     const CostWriter<FloatForward> writer{plan, block, nullptr};
     if (!writer.exists(row(), first_column())) return true;
     float* to = writer.address(row(), first_column());
-    for_each_cost(plan, block, [&](int channel, const Pack<float, kPixels>& costs) {
-      store_pack(to + int64_t{channel} * plan.costs.channel_stride, costs);
+    plan.with_finish([&](auto finish) {
+      for_each_cost(plan, block, finish, [&](int channel, const Pack<float, kPixels>& costs) {
+        write_pack(to + int64_t{channel} * plan.costs.channel_stride, costs);
+      });
     });
     return true;
   }
 
-  __device__ void stage(float* staged, const ForwardPlan& plan, const CostBlock& block) const {
-    for_each_cost(plan, block, [&](int channel, const Pack<float, kPixels>& costs) {
+  template <typename Finish>
+  __device__ void stage(float* staged, const ForwardPlan& plan, const CostBlock& block,
+                        Finish finish) const {
+    for_each_cost(plan, block, finish, [&](int channel, const Pack<float, kPixels>& costs) {
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {
         staged[plan.layout.offset(channel, row(), first_column() + i)] = costs.item[i];

@@ -63,7 +63,9 @@ struct HalfForward : Policy {
 
   __device__ bool write_directly(const ForwardPlan&, const CostBlock&) const { return false; }
 
-  __device__ void stage(Element* staged, const ForwardPlan& plan, const CostBlock& block) const {
+  template <typename Finish>
+  __device__ void stage(Element* staged, const ForwardPlan& plan, const CostBlock& block,
+                        Finish finish) const {
     with_half_type(plan.bfloat, [&](auto zero) {
       using T = decltype(zero);
 #pragma unroll
@@ -76,10 +78,14 @@ struct HalfForward : Policy {
                 plan.layout.offset(tap, first_row(), first_column() + column);
 #pragma unroll
         for (int shift = 0; shift < kShifts; ++shift, to += plan.span * plan.layout.channel_pitch) {
+          float costs[kWarpRows];
+#pragma unroll
+          for (int row = 0; row < kWarpRows; ++row)
+            costs[row] = finish(sums[row][shift][i / 4][i % 4]);
+          const Pack<T, kWarpRows> rounded = round_pack<T>(costs);
 #pragma unroll
           for (int row = 0; row < kWarpRows; ++row) {
-            const T cost = static_cast<T>(plan.finish(sums[row][shift][i / 4][i % 4]));
-            if (shift < block.shifts) to[row * plan.layout.row_pitch] = cost;
+            if (shift < block.shifts) to[row * plan.layout.row_pitch] = rounded.item[row];
           }
         }
       }

@@ -32,6 +32,14 @@ __device__ __forceinline__ Pack<T, N> shared_pack(const T* address) {
   return pack;
 }
 
+// To global memory. The compiler may split a plain store into words.
+template <int N, typename T>
+__device__ __forceinline__ void write_pack(T* address, const Pack<T, N>& pack) {
+  Word<sizeof(T) * N> bits;
+  memcpy(&bits, &pack, sizeof(bits));
+  __stwb(reinterpret_cast<decltype(bits)*>(address), bits);
+}
+
 // Which neighbours the lanes of a warp read at once, and so must find in different banks.
 enum class Stagger { kNothing, kRows, kRuns };
 
@@ -67,18 +75,26 @@ struct Region {
   int first_slot = 0;
 };
 
+template <typename T>
+struct Access {
+  int offset;
+  T* address;
+  bool exists;
+};
+
 // Shares out accesses of `Width` elements. A thread works out an address once for `Batch` of them,
-// and calls visit(offsets in the tile, addresses, counts of elements that exist).
+// and calls visit(those accesses, the number of channels from the first one's on).
 template <typename Tile, int Rows, int Slots, int Threads, int Width, int Batch, typename Visit>
 __device__ __forceinline__ void walk_tile(const Region& region, Visit&& visit) {
   using T = typename Tile::Element;
   constexpr int kAlong = Tile::kRun / Width;
   constexpr int kGroups = (Tile::kPlanar ? Tile::kChannels : Tile::kColumns) / Batch;
   static_assert(kAlong * Width * kGroups * Batch == Tile::kColumns * Tile::kChannels);
-  const Image& image = region.image;
+  const Image image = region.image;
+  T* const base = opaque(image.start<T>(region.place.n));
   const int column_step = region.grid.column_step();
-  const int64_t jump = Tile::kPlanar ? int64_t{image.channel_stride} * kGroups
-                                     : int64_t{image.column_stride} * (column_step * kGroups);
+  const uint32_t jump =
+      Tile::kPlanar ? image.offset(kGroups, 0, 0) : image.offset(0, 0, column_step * kGroups);
 #pragma unroll 1
   for (unsigned item = pinned_thread_index(); item < Rows * kGroups * kAlong; item += Threads) {
     const int along = item % kAlong * Width, run = item / kAlong % kGroups;
@@ -87,23 +103,20 @@ __device__ __forceinline__ void walk_tile(const Region& region, Visit&& visit) {
     const int c = region.first_channel + channel, x = region.place.x + column * column_step;
     const int y = region.place.y + row * region.grid.row_step();
     const int slot = Slots == Rows ? row : (region.first_slot + row) % unsigned{Slots};
-    T* address = image.at<T>(region.place.n, c, y, x);
-    const bool exists = image.has_row(y) && (!Tile::kPlanar || image.has_column(x));
-    const int channels_left = exists ? max(image.channels - c, 0) : 0;
+    const uint32_t start = image.offset(c, y, x);
+    const bool exists =
+        image.has_row(y) & (Tile::kPlanar ? image.has_column(x) : c < image.channels);
 
-    int offsets[Batch], counts[Batch];
-    T* addresses[Batch];
+    Access<T> accesses[Batch];
 #pragma unroll
-    for (int i = 0; i < Batch; ++i, address += jump) {
-      offsets[i] = Tile::offset(channel, slot, column) + i * kGroups * Tile::kRunPitch;
-      addresses[i] = address;
-      if constexpr (Tile::kPlanar) {
-        counts[i] = i * kGroups < channels_left ? Width : 0;
-      } else {
-        counts[i] = image.has_column(x + i * kGroups * column_step) ? min(channels_left, Width) : 0;
-      }
+    for (int i = 0; i < Batch; ++i) {
+      const int ahead = i * kGroups;
+      const bool inside =
+          Tile::kPlanar ? ahead < image.channels - c : image.has_column(x + ahead * column_step);
+      accesses[i] = {Tile::offset(channel, slot, column) + ahead * Tile::kRunPitch,
+                     base + static_cast<int32_t>(start + i * jump), exists && inside};
     }
-    visit(offsets, addresses, counts);
+    visit(accesses, image.channels - c);
   }
 }
 
@@ -123,43 +136,57 @@ __device__ __forceinline__ void with_access_width(const Image& image, Body&& bod
 template <typename Tile, int Rows, int Threads, int Slots = Rows>
 __device__ __forceinline__ void load_tile(typename Tile::Element* tile, const Region& region) {
   using T = typename Tile::Element;
-  with_access_width<T>(region.image, [&](auto width) {
+  constexpr int kFull = kFullPack<T>, kBatch = Tile::kPlanar && Rows > 1 ? 8 : 4;
+  const Image& image = region.image;
+  if constexpr (!Tile::kPlanar) {
+    if (image.access_bytes == 16 && image.channels % kFull != 0) {
+      walk_tile<Tile, Rows, Slots, Threads, kFull, kBatch>(region, [&](auto& accesses, int left) {
+        const int bytes = min(left, kFull) * int{sizeof(T)};
+#pragma unroll
+        for (const Access<T>& access : accesses) {
+          copy_part_async(tile + access.offset, access.address, access.exists ? bytes : 0);
+        }
+      });
+      return;
+    }
+  }
+  with_access_width<T>(image, [&](auto width) {
     constexpr int kWidth = decltype(width)::value, kBytes = kWidth * sizeof(T);
-    // Two bytes cannot be copied asynchronously, so many loads must be in flight instead.
-    constexpr int kBatch = kBytes == 2                 ? (Tile::kPlanar ? 16 : 8)
-                           : Tile::kPlanar && Rows > 1 ? 8
-                                                       : 4;
-    walk_tile<Tile, Rows, Slots, Threads, kWidth, kBatch>(
-        region, [&](auto& offsets, auto& addresses, auto& counts) {
-          if constexpr (kBytes == 2) {
-            T values[kBatch];
+    if constexpr (kBytes > 2) {
+      walk_tile<Tile, Rows, Slots, Threads, kWidth, kBatch>(region, [&](auto& accesses, int) {
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i) values[i] = counts[i] ? __ldg(addresses[i]) : T{};
+        for (const Access<T>& access : accesses) {
+          copy_async<kBytes>(tile + access.offset, access.address, access.exists);
+        }
+      });
+    } else {
+      // Two bytes cannot be copied asynchronously, so many loads must be in flight instead.
+      constexpr int kLoads = Tile::kPlanar ? 16 : 8;
+      walk_tile<Tile, Rows, Slots, Threads, 1, kLoads>(region, [&](auto& accesses, int) {
+        T values[kLoads];
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i) tile[offsets[i]] = values[i];
-          } else {
+        for (int i = 0; i < kLoads; ++i)
+          values[i] = load_if(accesses[i].address, accesses[i].exists);
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i) {
-              copy_async<kBytes>(tile + offsets[i], addresses[i], counts[i] * int{sizeof(T)});
-            }
-          }
-        });
+        for (int i = 0; i < kLoads; ++i) tile[accesses[i].offset] = values[i];
+      });
+    }
   });
 }
 
 template <typename Tile, int Rows, int Threads>
 __device__ __forceinline__ void store_tile(const typename Tile::Element* tile,
                                            const Region& region) {
-  with_access_width<typename Tile::Element>(region.image, [&](auto width) {
-    constexpr int kWidth = decltype(width)::value, kBatch = 4;
-    walk_tile<Tile, Rows, Rows, Threads, kWidth, kBatch>(
-        region, [&](auto& offsets, auto& addresses, auto& counts) {
+  using T = typename Tile::Element;
+  with_access_width<T>(region.image, [&](auto width) {
+    constexpr int kWidth = decltype(width)::value, kBatch = 8;
+    walk_tile<Tile, Rows, Rows, Threads, kWidth, kBatch>(region, [&](auto& accesses, int) {
 #pragma unroll
-          for (int i = 0; i < kBatch; ++i) {
-            const auto pack = shared_pack<kWidth>(tile + offsets[i]);
-            if (counts[i]) store_pack(addresses[i], pack);
-          }
-        });
+      for (const Access<T>& access : accesses) {
+        const Pack<T, kWidth> pack = shared_pack<kWidth>(tile + access.offset);
+        if (access.exists) write_pack(access.address, pack);
+      }
+    });
   });
 }
 

@@ -6,17 +6,17 @@
 namespace trtgraft::correlation {
 namespace {
 
-// Leaves an int room for a tile's overhang. Offsets are computed in 64 bits.
+// Leaves an int room for a tile's overhang.
 constexpr int64_t kMaxExtent = int64_t{1} << 30;
-constexpr int64_t kMaxStride = INT32_MAX;
 
 bool fits_an_image(const Tensor& tensor) {
   if (!tensor.present()) return true;
+  int64_t reach = tensor.channel_padding;
   for (int axis = 0; axis < 4; ++axis) {
     if (tensor.shape[axis] == 0 || tensor.shape[axis] > kMaxExtent) return false;
-    if (axis > 0 && std::abs(tensor.stride[axis]) > kMaxStride) return false;
+    if (axis > 0) reach += (tensor.shape[axis] - 1) * std::abs(tensor.stride[axis]);
   }
-  return tensor.channel_padding < 8;
+  return reach <= INT32_MAX && tensor.channel_padding < 8;
 }
 
 // `multiple_of` must be a whole number of accesses too.
@@ -78,8 +78,10 @@ Grid::Grid(const Tensor& covered, int rows, int columns, int row_step, int colum
 }
 
 Image image_to_read(const Tensor& tensor, bool planar_tiles, const Grid& grid, int shift) {
-  return image_of(tensor, planar_tiles ? widest_planar_access(tensor, grid, shift)
-                                       : widest_access(tensor, 1, 0));
+  if (planar_tiles) return image_of(tensor, widest_planar_access(tensor, grid, shift));
+  // Only a copy of 16 bytes can stop short at the last channel.
+  const int bytes = widest_access(tensor, 1, 0);
+  return image_of(tensor, bytes == 16 ? bytes : widest_access(tensor, 1, tensor.shape[1]));
 }
 
 Image image_to_write(const Tensor& tensor, bool planar_tiles, const Grid& grid) {

@@ -26,11 +26,13 @@ struct Image {
   // The widest access that a tile can make along its innermost axis: 16, 8 or one element.
   int access_bytes;
 
-  // The position may lie outside.
+  // Within one image. The position may lie outside, so these sums wrap instead of overflowing.
+  GRAFT_HD uint32_t offset(uint32_t c, uint32_t y, uint32_t x) const {
+    return c * channel_stride + y * row_stride + x * column_stride;
+  }
   template <typename T>
-  GRAFT_HD T* at(int n, int c, int y, int x) const {
-    return static_cast<T*>(data) + (n * batch_stride + int64_t{c} * channel_stride +
-                                    int64_t{y} * row_stride + int64_t{x} * column_stride);
+  GRAFT_HD T* start(int n) const {
+    return static_cast<T*>(data) + n * batch_stride;
   }
   GRAFT_HD bool has_row(int y) const {
     return static_cast<unsigned>(y) < static_cast<unsigned>(height);

@@ -4,8 +4,8 @@ namespace trtgraft::correlation {
 namespace {
 
 struct Large {
-  static constexpr int kRadius = kNarrowRadius, kShifts = 9, kThreadShifts = 3, kColumns = 32;
-  static constexpr int kChannels = 8, kStages = 3, kResidentBlocks = 2;
+  static constexpr int kRadius = kNarrowRadius, kShifts = 9, kThreadShifts = 1, kColumns = 16;
+  static constexpr int kChannels = 16, kStages = 2, kResidentBlocks = 2;
 };
 
 // For maps too small to fill the GPU.

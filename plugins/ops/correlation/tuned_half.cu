@@ -6,15 +6,16 @@ namespace {
 template <bool Planar>
 struct Large {
   static constexpr int kRadius = kNarrowRadius, kDilation = 1, kShifts = 9;
-  static constexpr int kRows = Planar ? 4 : 8, kColumns = Planar ? 32 : 16, kWarpRows = 2;
-  static constexpr int kChannels = 32, kStages = 2, kResidentBlocks = 2;
+  static constexpr int kRows = Planar ? 4 : 8, kColumns = Planar ? 32 : 8, kWarpRows = 2;
+  static constexpr int kChannels = Planar ? 32 : 64, kStages = Planar ? 2 : 1;
+  static constexpr int kResidentBlocks = Planar ? 2 : 4;
 };
 
 // For maps too small to fill the GPU: many little blocks that ask for all their channels at once.
 struct Small {
   static constexpr int kRadius = kNarrowRadius, kDilation = 1, kShifts = 3;
   static constexpr int kRows = 2, kColumns = 16, kWarpRows = 1;
-  static constexpr int kChannels = 32, kStages = 6, kResidentBlocks = 4;
+  static constexpr int kChannels = 64, kStages = 3, kResidentBlocks = 4;
 };
 
 struct Wide {

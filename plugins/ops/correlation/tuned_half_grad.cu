@@ -4,8 +4,8 @@ namespace trtgraft::correlation {
 namespace {
 
 struct Narrow {
-  static constexpr int kRadius = kNarrowRadius, kDilation = 1, kShifts = 1;
-  static constexpr int kRows = 8, kChannels = 64, kResidentBlocks = 2;
+  static constexpr int kRadius = kNarrowRadius, kDilation = 1, kShifts = 3;
+  static constexpr int kRows = 6, kChannels = 64, kResidentBlocks = 2;
 };
 
 // A dilation of 2 takes every column of a planar row, to copy it in wide accesses.
