@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -39,7 +40,13 @@ def random_case(rng):
     if rng.random() < 0.3:
         axes = rng.sample(range(len(shape)), rng.randint(1, 2))
     pads = [rng.choice([0, 1, 3, 9, -((shape[axis] - 1) // 3)]) for axis in axes * 2]
-    return shape, {"mode": rng.choice(list(PYTORCH_MODES)), "axes": axes, "pads": pads}
+    mode = rng.choice(["constant", "edge"] if 1 in axes else list(PYTORCH_MODES))
+    if mode in ("reflect", "wrap"):
+        # The kernel leaves a border that is wider than what is kept to the generic path.
+        crops = np.minimum(pads, 0).reshape(2, -1).sum(0)
+        widest = np.take(shape, axes) + crops - (mode == "reflect")
+        pads = np.minimum(pads, np.tile(widest, 2)).tolist()
+    return shape, {"mode": mode, "axes": axes, "pads": pads}
 
 
 def check_tuned(name, inputs, attributes, layout=None):
@@ -89,6 +96,15 @@ def test_value_as_an_input_small(dtype):
 def test_a_slice_is_tuned_small():
     x = numbers(4, 6, 20, 50, dtype=torch.float16)[::2, 1:, 2:-1, 3:-2]
     check_tuned("GraftPad", [x], {"mode": "reflect", "axes": [2, 3], "pads": [1, 2, 3, 4]})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+def test_a_border_wider_than_the_axis(mode):
+    x, attributes = numbers(3, 4), {"mode": mode, "pads": [5, 9, 7, 4]}
+    (y,), _ = run("GraftPad", [x], attributes)
+    np.testing.assert_array_equal(y.cpu(), np.pad(x.cpu().numpy(), [(5, 7), (9, 4)], mode))
+    check_tuned("GraftPadGrad", [y, x], attributes)
 
 
 @pytest.mark.gpu

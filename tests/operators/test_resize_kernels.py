@@ -151,7 +151,7 @@ def test_tuned_gradient_small(dtype, layout, spatial):
 @pytest.mark.parametrize(
     ("shape", "size", "layout", "kernel"),
     [
-        ((4, 96, 40, 48), (80, 96), "linear", "walk_row_pack"),
+        ((4, 96, 40, 48), (80, 120), "linear", "walk_row_pack"),
         ((2, 150, 32, 32), (128, 128), "padded", "walk_inner_pack"),
         ((4, 61, 45, 37), (101, 83), "linear", "walk_scattered"),
         ((4, 19, 45, 37), (101, 83), "channels_last", "walk_scattered"),
@@ -169,6 +169,21 @@ def test_tall_strips(shape, size, layout, kernel, mode):
     assert_close(*both_paths("GraftResizeGrad", [lay_out(tuned, layout), x], attributes)[:2])
     smooth = {"sizes": shape[2:], "antialias": 1, **attributes}
     assert_close(*both_paths("GraftResize", [lay_out(tuned, layout)], smooth)[:2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("factor", "kernel"), [(2, "walk_doubled"), (4, "walk_quadrupled")])
+@pytest.mark.parametrize("shape", [(2, 3, 5, 4), (3, 70, 21, 36), (1, 2, 3, 4, 8)])
+def test_fixed_factors_small(dtype, factor, kernel, shape):
+    x = noise(*shape, dtype=dtype)
+    x[0, 0, 1, 0], x[0, 1, 0, -1] = torch.inf, torch.nan
+    addend = noise(*shape[:2], *(factor * n for n in shape[2:]), dtype=dtype)
+    attributes = {"axes": [*range(2, x.ndim)], "mode": "linear", "optional_inputs": "addend"}
+    tuned, generic, used = both_paths("GraftResize", [x, addend], attributes)
+    assert used == kernel
+    bound = 0 if x.ndim == 4 else 2 * torch.finfo(dtype).eps
+    torch.testing.assert_close(tuned, generic, rtol=bound, atol=bound, equal_nan=True)
 
 
 @pytest.mark.gpu

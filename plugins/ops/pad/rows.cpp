@@ -80,27 +80,47 @@ std::optional<Dimensions> merged(const Dimensions& given) {
   return list;
 }
 
-Rows::Dimension narrowed(const Dimension& wide, Mode mode, bool gradient, int unit_elements) {
-  const Axis<int> axis{static_cast<int>(wide.axis.in), static_cast<int>(wide.axis.out),
-                       static_cast<int>(wide.axis.first), static_cast<int>(wide.axis.kept),
-                       static_cast<int>(wide.axis.lead)};
-  const int stride = wide.sources > 1 ? static_cast<int>(wide.source_stride / unit_elements) : 0;
-  const Divisor targets(wide.targets);
-  if (!gradient) {
-    return {axis, targets, stride, axis.lead, axis.lead + axis.kept, axis.first - axis.lead};
-  }
-  // How many elements at each end have a copy in the border.
+// Whether the border holds at most one copy of what is kept, or only constants and edges.
+bool has_straight_border(const Axis<int64_t>& axis, Mode mode) {
+  if (mode == Mode::kConstant || mode == Mode::kEdge || axis.kept == 1) return true;
+  return std::max(axis.lead, axis.out - axis.lead - axis.kept) <=
+         axis.kept - (mode == Mode::kReflect);
+}
+
+void describe_forward(Mode mode, Rows::Dimension& dimension) {
+  const Axis<int>& axis = dimension.axis;
+  const int begin = dimension.plain_begin = axis.lead;
+  const int end = dimension.plain_end = axis.lead + axis.kept;
+  dimension.shift = axis.first - axis.lead;
+  if (mode == Mode::kConstant || axis.is_identity()) return;
+  dimension.slope = mode == Mode::kEdge || axis.kept == 1 ? 0 : mode == Mode::kWrap ? 1 : -1;
+  dimension.before = axis.source(mode, begin - 1) - dimension.slope * (begin - 1);
+  dimension.after = axis.source(mode, end) - dimension.slope * end;
+}
+
+void describe_gradient(Mode mode, Rows::Dimension& dimension) {
+  const Axis<int>& axis = dimension.axis;
   const int trail = axis.out - axis.lead - axis.kept;
+  // How many elements at one end have a copy in the border.
   const auto depth = [&](int own, int opposite) {
     if (mode == Mode::kWrap) return opposite;
     return own == 0 ? 0 : mode == Mode::kEdge ? 1 : own + 1;
   };
-  return {axis,
-          targets,
-          stride,
-          axis.first + std::min(depth(axis.lead, trail), axis.kept),
-          axis.first + std::max(axis.kept - depth(trail, axis.lead), 0),
-          axis.lead - axis.first};
+  dimension.plain_begin = axis.first + std::min(depth(axis.lead, trail), axis.kept);
+  dimension.plain_end = axis.first + std::max(axis.kept - depth(trail, axis.lead), 0);
+  dimension.shift = axis.lead - axis.first;
+}
+
+Rows::Dimension narrowed(const Dimension& wide, Mode mode, bool gradient, int unit_elements) {
+  Rows::Dimension dimension;
+  dimension.axis = {static_cast<int>(wide.axis.in), static_cast<int>(wide.axis.out),
+                    static_cast<int>(wide.axis.first), static_cast<int>(wide.axis.kept),
+                    static_cast<int>(wide.axis.lead)};
+  dimension.targets = Divisor(wide.targets);
+  if (wide.sources > 1)
+    dimension.source_stride = static_cast<int>(wide.source_stride / unit_elements);
+  gradient ? describe_gradient(mode, dimension) : describe_forward(mode, dimension);
+  return dimension;
 }
 
 }  // namespace
@@ -124,12 +144,14 @@ std::optional<Rows> rows_of(const Geometry& geometry, const Tensor& source, cons
   uint64_t offsets = reinterpret_cast<uintptr_t>(source.data) |
                      reinterpret_cast<uintptr_t>(target.data) | inner * element_bytes | 16;
   for (const Dimension* outer = next; outer != end; ++outer) {
+    if (!gradient && !has_straight_border(outer->axis, geometry.mode)) return {};
     target_elements *= outer->targets;
     source_elements += (outer->sources - 1) * outer->source_stride;
     if (outer->sources > 1) offsets |= outer->source_stride * element_bytes;
   }
-  // A gradient adds, so its unit is the element.
-  const int unit_bytes = gradient ? element_bytes : static_cast<int>(offsets & -offsets);
+  const int widest = static_cast<int>(offsets & -offsets);
+  // A gradient has kernels for single elements and for whole packs only.
+  const int unit_bytes = gradient && widest < 16 ? element_bytes : widest;
   const int unit_elements = unit_bytes / element_bytes;
   if (unit_elements == 0) return {};
   if (std::max(target_elements, source_elements) / unit_elements > kMaxUnits) return {};

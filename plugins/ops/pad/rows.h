@@ -18,6 +18,14 @@ struct Rows {
     int source_stride = 0;
     // The targets [plain_begin, plain_end) are each a copy of the source `shift` further on.
     int plain_begin = 0, plain_end = 1, shift = 0;
+    // In a forward pad those before and after are lines too: slope * target + before, or + after.
+    int slope = 0, before = -1, after = -1;
+
+    // The source index, or -1 for the constant.
+    GRAFT_HD int source(int target) const {
+      const int border = slope * target + (target < plain_begin ? before : after);
+      return target >= plain_begin && target < plain_end ? target + shift : border;
+    }
   };
 
   Mode mode;

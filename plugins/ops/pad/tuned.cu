@@ -1,6 +1,6 @@
 // The target is written in aligned 16-byte packs, wherever its rows begin. Most packs are a stretch
 // of one source row, shifted in registers from two aligned loads. The few that touch a border are
-// queued, and the block then shares out their units, so that no warp waits for one slow thread.
+// queued and shared out afterwards, so that no warp waits for one slow thread.
 
 #include <algorithm>
 
@@ -15,7 +15,6 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kPacksPerThread = 4;
 constexpr int kBlockPacks = kThreads * kPacksPerThread;
-constexpr int kUnitsInFlight = 4;
 
 // In place of a source offset.
 constexpr int kConstant = -1, kBorder = -2, kNothing = -3;
@@ -50,6 +49,11 @@ __device__ __forceinline__ uint4 masked(const Job& job, uint32_t pack, uint4 val
   return {value.x & job.mask.x, value.y & job.mask.y, value.z & job.mask.z, value.w & job.mask.w};
 }
 
+// A plain assignment can compile to four stores.
+__device__ __forceinline__ void store_whole(void* address, uint4 pack) {
+  __stwb(static_cast<uint4*>(address), pack);
+}
+
 // The outermost index is what remains of the row number.
 __device__ __forceinline__ int outer_index(const Rows& rows, int level, uint32_t& row) {
   return level + 1 < kOuterAxes ? rows.outer[level].targets.split(row) : row;
@@ -65,29 +69,82 @@ struct Copying {
     bool is_constant = false;
 #pragma unroll
     for (int level = 0; level < kOuterAxes; ++level) {
-      const int source = rows.outer[level].axis.source(rows.mode, outer_index(rows, level, row));
+      const int source = rows.outer[level].source(outer_index(rows, level, row));
       is_constant |= source < 0;
       offset += source * rows.outer[level].source_stride;
     }
     return is_constant ? kConstant : offset;
   }
 
-  __device__ __forceinline__ static Unit unit(const Job& job, uint32_t number, uint4 constant) {
-    const Rows& rows = job.rows;
-    const int inner = rows.inner.split(number);
-    const int column = rows.column.axis.source(rows.mode, rows.column.targets.split(number));
-    const int row = row_source(rows, number);
-    Unit value;
-    memcpy(&value, &constant, sizeof(value));
-    if (row < 0 || column < 0) return value;
-    return __ldg(static_cast<const Unit*>(job.source) +
-                 (row + column * rows.inner.value() + inner));
+  // One thread for each pack.
+  __device__ __forceinline__ static void write_border(const Job& job, const int* queue, int count,
+                                                      uint4 constant) {
+    Unit* const target = static_cast<Unit*>(job.target);
+#pragma unroll 1
+    for (int item = threadIdx.x; item < count; item += kThreads) {
+      const int first = queue[item];
+      const bool is_whole = first >= 0 && first + N <= job.rows.target_units;
+      int offset[N];
+      if (is_whole && job.rows.row_units.value() >= N) {
+        locate_in_two_rows(job.rows, first, offset);
+      } else {
+        locate(job.rows, first, offset);
+      }
+      Unit unit[N], fill;
+      memcpy(&fill, &constant, sizeof(fill));
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        unit[i] = __ldg(static_cast<const Unit*>(job.source) + max(offset[i], 0));
+#pragma unroll
+      for (int i = 0; i < N; ++i) unit[i] = offset[i] < 0 ? fill : unit[i];
+      uint4 pack;
+      memcpy(&pack, unit, sizeof(pack));
+      if (is_whole) {
+        store_whole(target + first, N == 1 ? masked(job, first, pack) : pack);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (first + i >= 0 && first + i < job.rows.target_units) target[first + i] = unit[i];
+      }
+    }
+  }
+
+ private:
+  static constexpr int N = kFullPack<Unit>;
+
+  // The offset of the unit at this place in a row, or kConstant.
+  __device__ __forceinline__ static int unit_source(const Rows& rows, int row_offset,
+                                                    uint32_t place) {
+    const int inner = rows.inner.split(place), column = rows.column.source(place);
+    const int offset = row_offset + column * rows.inner.value() + inner;
+    return (row_offset | column) < 0 ? kConstant : offset;
+  }
+
+  __device__ __forceinline__ static void locate_in_two_rows(const Rows& rows, uint32_t row,
+                                                            int (&offset)[N]) {
+    const uint32_t start = rows.row_units.split(row), length = rows.row_units.value();
+    const int upper = row_source(rows, row), lower = N > 1 ? row_source(rows, row + 1) : 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const bool wraps = start + i >= length;
+      offset[i] = unit_source(rows, wraps ? lower : upper, start + i - (wraps ? length : 0));
+    }
+  }
+
+  __device__ __forceinline__ static void locate(const Rows& rows, int first, int (&offset)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      uint32_t row = min(max(first + i, 0), rows.target_units - 1);
+      const uint32_t place = rows.row_units.split(row);
+      offset[i] = unit_source(rows, row_source(rows, row), place);
+    }
   }
 };
 
-template <typename T>
+template <typename T, int Length>
 struct Folding {
-  using Unit = T;
+  using Unit = Pack<T, Length>;
 
   // The row's source offset, or kBorder when it has several.
   __device__ __forceinline__ static int row_source(const Rows& rows, uint32_t row) {
@@ -103,9 +160,22 @@ struct Folding {
     return is_plain ? offset : kBorder;
   }
 
-  __device__ __noinline__ static Unit unit(const Job& job, uint32_t number, uint4) {
+  // One thread for each unit.
+  __device__ __forceinline__ static void write_border(const Job& job, const int* queue, int count,
+                                                      uint4) {
+    constexpr uint32_t N = kFullPack<Unit>;
+#pragma unroll 1
+    for (uint32_t item = threadIdx.x; item < count * N; item += kThreads) {
+      const uint32_t number = queue[item / N] + item % N;
+      if (number >= static_cast<uint32_t>(job.rows.target_units)) continue;
+      store_pack(static_cast<Unit*>(job.target)[number].item, fold(job, number));
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static Unit fold(const Job& job, uint32_t number) {
     const Rows& rows = job.rows;
-    const T* source = static_cast<const T*>(job.source) + rows.inner.split(number);
+    const Unit* source = static_cast<const Unit*>(job.source) + rows.inner.split(number);
     Copies<int> copies[kOuterAxes + 1];
     copies[0] = rows.column.axis.copies(rows.mode, rows.column.targets.split(number));
 #pragma unroll
@@ -113,19 +183,20 @@ struct Folding {
       copies[level + 1] =
           rows.outer[level].axis.copies(rows.mode, outer_index(rows, level, number));
     }
-    float sum = 0;
+    float sum[Length] = {};
     add<kOuterAxes>(rows, copies, source, sum);
-    return static_cast<T>(sum);
+    return round_pack<T>(sum);
   }
 
- private:
   template <int Level>
   __device__ __forceinline__ static void add(const Rows& rows, const Copies<int>* copies,
-                                             const T* source, float& sum) {
+                                             const Unit* source, float (&sum)[Length]) {
 #pragma unroll 1
     for (Copies<int> copy = copies[Level]; !copy.done(); copy.advance()) {
       if constexpr (Level == 0) {
-        sum += static_cast<float>(load_pack<1>(source + copy.at * rows.inner.value()).item[0]);
+        const Unit unit = load_pack<Length>(source[copy.at * rows.inner.value()].item);
+#pragma unroll
+        for (int i = 0; i < Length; ++i) sum[i] += static_cast<float>(unit.item[i]);
       } else {
         add<Level - 1>(rows, copies, source + copy.at * rows.outer[Level - 1].source_stride, sum);
       }
@@ -201,33 +272,15 @@ __global__ void __launch_bounds__(kThreads) pad_kernel(const __grid_constant__ J
   }
   __syncthreads();
 
-  const int border_units = queued * N;
 #pragma unroll
   for (int i = 0; i < kPacksPerThread; ++i) {
     if (source[i] < kConstant) continue;
     const int pack = first_pack + i * kThreads, skipped = max(source[i], 0) & (N - 1);
     const uint4 value = shifted<sizeof(Unit)>(low[i], high[i], skipped * sizeof(Unit));
-    *reinterpret_cast<uint4*>(target + (pack * N - job.target_lead)) =
-        N == 1 ? masked(job, pack, value) : value;
+    store_whole(target + (pack * N - job.target_lead), N == 1 ? masked(job, pack, value) : value);
   }
 
-#pragma unroll 1
-  for (int item = threadIdx.x; item < border_units; item += kThreads * kUnitsInFlight) {
-    uint32_t number[kUnitsInFlight];
-    Unit value[kUnitsInFlight];
-    const auto end = static_cast<uint32_t>(job.rows.target_units);
-#pragma unroll
-    for (int i = 0; i < kUnitsInFlight; ++i) {
-      const uint32_t own = item + i * kThreads;
-      number[i] = own < static_cast<uint32_t>(border_units) ? queue[own / N] + own % N : end;
-      value[i] = number[i] < end ? Policy::unit(job, number[i], constant) : Unit{};
-    }
-#pragma unroll
-    for (int i = 0; i < kUnitsInFlight; ++i) {
-      if constexpr (N == 1) value[i] = masked(job, number[i], value[i]);
-      if (number[i] < end) target[number[i]] = value[i];
-    }
-  }
+  Policy::write_border(job, queue, queued, constant);
 }
 
 template <typename Policy>
@@ -296,8 +349,11 @@ Status run_tuned_grad(const Call& call, const Geometry& geometry, Launched& laun
   Job job{};
   job.rows = *rows;
   launched.kernel = "fold_packs";
-  return with_tuned_type(
-      call.in[0].type, [&](auto element) { return launch<Folding<decltype(element)>>(call, job); });
+  return with_tuned_type(call.in[0].type, [&](auto element) {
+    using T = decltype(element);
+    return rows->unit_bytes == 16 ? launch<Folding<T, kFullPack<T>>>(call, job)
+                                  : launch<Folding<T, 1>>(call, job);
+  });
 }
 
 }  // namespace trtgraft::pad

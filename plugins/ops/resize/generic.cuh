@@ -3,6 +3,7 @@
 #include "core/element.cuh"
 #include "core/for_each.cuh"
 #include "ops/resize/geometry.h"
+#include "ops/resize/window.h"
 
 namespace trtgraft::resize {
 

@@ -8,6 +8,8 @@
 #include "core/integer.h"
 #include "core/pack.cuh"
 #include "ops/resize/geometry.h"
+#include "ops/resize/hints.cuh"
+#include "ops/resize/window.h"
 
 namespace trtgraft::resize {
 namespace {
@@ -42,28 +44,34 @@ template <typename T, bool Packed>
 struct Chunk {
   static constexpr int N = Packed ? kFullPack<T> : 4;
 
-  std::conditional_t<Packed, Pack<T, N>, Pack<float, N>> values;
+  // As loaded: taking them apart any earlier than their use would wait for the load.
+  Word<Packed ? 16 : sizeof(T)> bits[Packed ? 1 : N];
 
   __device__ __forceinline__ void load(const Job& job, const T* pixel, int first) {
     if constexpr (Packed) {
-      values = load_pack<N>(pixel + first);
+      bits[0] = __ldg(reinterpret_cast<const uint4*>(pixel + first));
     } else {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const int channel = min(first + i, job.channels - 1);
-        values.item[i] = load_pack<1>(pixel + channel * job.x_stride[1]).item[0];
+        bits[i] =
+            __ldg(reinterpret_cast<const Word<sizeof(T)>*>(pixel + channel * job.x_stride[1]));
       }
     }
   }
 
-  __device__ __forceinline__ float operator[](int i) const { return values.item[i]; }
+  __device__ __forceinline__ float operator[](int i) const {
+    Pack<T, Packed ? N : 1> pack;
+    memcpy(static_cast<void*>(&pack), &bits[Packed ? 0 : i], sizeof(pack));
+    return pack.item[Packed ? i : 0];
+  }
 };
 
 // For every mode and every value.
 template <typename T, bool Packed>
 __device__ __noinline__ int label_of(const Job& job, const T* image, int row, int column) {
   constexpr int N = Chunk<T, Packed>::N;
-  const Window<float> rows(job.row, job.filter, row), columns(job.column, job.filter, column);
+  const Window<float, int> rows(job.row, job.filter, row), columns(job.column, job.filter, column);
   float best = -INFINITY;
   int label = 0;
   for (int first = 0; first < job.channels; first += N) {
@@ -212,11 +220,13 @@ __device__ __forceinline__ void search_share(const Job& job, const T* image, con
                 (i % 2 ? columns.high : columns.low) * job.x_stride[3];
     if (share * N < job.channels) next[i].load(job, corner[i], share * N);
   }
-  float down[kSide], right[kSide];
+  float up[kSide], down[kSide], left[kSide], right[kSide];
 #pragma unroll
   for (int place = 0; place < kSide; ++place) {
     down[place] = rows.fraction(job.row, place);
     right[place] = columns.fraction(job.column, place);
+    up[place] = opaque(1 - down[place]);
+    left[place] = opaque(1 - right[place]);
   }
 
   BestPair<T, SelectLast> best[kPatchSize / 2];
@@ -234,11 +244,11 @@ __device__ __forceinline__ void search_share(const Job& job, const T* image, con
       float score[kPatchSize];
 #pragma unroll
       for (int x = 0; x < kSide; ++x) {
-        const float upper = fmaf(right[x], chunk[1][i], (1 - right[x]) * chunk[0][i]);
-        const float lower = fmaf(right[x], chunk[3][i], (1 - right[x]) * chunk[2][i]);
+        const float upper = fmaf(right[x], chunk[1][i], left[x] * chunk[0][i]);
+        const float lower = fmaf(right[x], chunk[3][i], left[x] * chunk[2][i]);
 #pragma unroll
         for (int y = 0; y < kSide; ++y) {
-          score[y * kSide + x] = fmaf(down[y], lower, (1 - down[y]) * upper);
+          score[y * kSide + x] = fmaf(down[y], lower, up[y] * upper);
         }
       }
       poison = fmaf(score[0], 0, poison);

@@ -8,7 +8,9 @@
 #include "core/element.cuh"
 #include "core/integer.h"
 #include "core/pack.cuh"
+#include "ops/resize/hints.cuh"
 #include "ops/resize/volume.h"
+#include "ops/resize/window.h"
 
 namespace trtgraft::resize {
 namespace {
@@ -24,7 +26,10 @@ constexpr int kMaxColumns = 64;
 constexpr int kMaxStrips = 8;
 constexpr int kTableFloats = 3584;
 constexpr int kItemsPerThread = 8;
-constexpr int kBlocksPerMultiprocessor = 8;
+constexpr int kBlocksPerMultiprocessor = 5;
+// Fewer would leave much of the GPU idle during the last one.
+constexpr int kWaves = 4;
+constexpr int kPrefetches = 1;
 
 // One axis, seen from the tensor that is written.
 struct Line {
@@ -40,7 +45,7 @@ struct Job {
   const void* addend;
   void* target;
   Filter filter;
-  bool gradient;
+  bool gradient, prefetches;
   Line depth, row, column;
   int64_t source_batch, source_plane, source_inner, target_batch, target_plane, target_inner;
   int plane_count, inner_extent, strip_rows;
@@ -55,160 +60,214 @@ struct Span {
   int first, count;
 };
 
-__device__ __noinline__ Span sources_of(const Job& job, const Line& line, int target) {
-  if (job.gradient) {
-    const Readers readers = readers_of(line.axis, job.filter, target);
-    return {static_cast<int>(readers.begin), static_cast<int>(readers.end - readers.begin)};
-  }
-  const Window<float> window(line.axis, job.filter, target);
-  const int first = static_cast<int>(window.pixel(0));
-  return {first, static_cast<int>(window.pixel(window.taps() - 1)) - first + 1};
-}
-
-__device__ __noinline__ float weight_of(const Job& job, const Line& line, int target, int source) {
-  return Window<float>(line.axis, job.filter, job.gradient ? source : target)
-      .weight_of_pixel(job.gradient ? target : source);
-}
-
 struct Tables {
-  Span* column_span;
-  Span* strip_span;
-  Span* depth_span;
+  Span column_span[kMaxColumns], row_span[kMaxStrips * kStripRows], strip_span[kMaxStrips],
+      depth_span;
+};
+
+// These follow each other in dynamic shared memory.
+struct Weights {
   float* column;  // [column][tap]
   float* row;     // [strip][tap][row]
   float* depth;   // [tap]
 };
 
-// Drops the taps of no weight at both ends.
-__device__ void trim(Span& span, float* weight) {
-  int skipped = 0;
-  while (span.count > 0 && weight[span.count - 1] == 0) --span.count;
-  while (skipped < span.count && weight[skipped] == 0) ++skipped;
-  for (int tap = 0; tap < span.count && skipped; ++tap) {
-    weight[tap] = tap + skipped < span.count ? weight[tap + skipped] : 0;
+// Calls visit(source, weight) for every source of the target that has some weight, in order.
+template <typename Visit>
+__device__ __forceinline__ void for_each_source(const Job& job, const Line& line, int target,
+                                                Visit visit) {
+  const auto window_of = [&](int output) {
+    return Window<float, int>(line.axis, job.filter, output);
+  };
+  int first, last;
+  Window<float, int> window;
+  if (job.gradient) {
+    const Readers readers = readers_of(line.axis, job.filter, target);
+    first = static_cast<int>(readers.begin);
+    last = static_cast<int>(readers.end - 1);
+  } else {
+    window = window_of(target);
+    first = window.pixel(0);
+    last = window.pixel(window.taps() - 1);
   }
-  span = {span.first + skipped, span.count - skipped};
+#pragma unroll 1
+  for (int source = first; source <= last; ++source) {
+    if (job.gradient) window = window_of(source);
+    const float weight = window.weight_of_pixel(job.gradient ? target : source);
+    if (weight != 0) visit(source, weight);
+  }
 }
 
-__device__ void build_tables(const Job& job, const Tables& tables, int depth, int top, int left) {
-  const int thread = threadIdx.x, columns = job.columns.value(), strips = job.strips.value();
-  if (thread < columns) {
-    const bool exists = left + thread < job.column.targets;
-    tables.column_span[thread] = exists ? sources_of(job, job.column, left + thread) : Span{0, 0};
-  } else if (const int strip = thread - kMaxColumns; strip >= 0 && strip < strips) {
-    const int first = top + strip * job.strip_rows;
-    int low = INT32_MAX, high = 0;
-    // A window on a pixel's centre is narrower than its neighbours, so any row may be the
-    // outermost.
-    for (int row = first; row < min(first + job.strip_rows, job.row.targets); ++row) {
-      const Span span = sources_of(job, job.row, row);
-      low = min(low, span.first);
-      high = max(high, span.first + span.count);
-    }
-    tables.strip_span[strip] = low < high ? Span{low, high - low} : Span{0, 0};
+// Writes the weights, `step` apart, into a table of zeros.
+__device__ __noinline__ Span tabulate(const Job& job, const Line& line, int target, float* weight,
+                                      int step) {
+  Span span{0, 0};
+  for_each_source(job, line, target, [&](int source, float value) {
+    if (span.count == 0) span.first = source;
+    span.count = source - span.first + 1;
+    weight[(span.count - 1) * step] = value;
+  });
+  return span;
+}
+
+// Moves a row's weights down its table, so that all the rows of its strip count from one source.
+__device__ void align_with_strip(Tables& tables, int slot, float* weight) {
+  const int strip = slot / kStripRows;
+  int low = INT32_MAX, high = 0;
+  for (int place = 0; place < kStripRows; ++place) {
+    const Span span = tables.row_span[strip * kStripRows + place];
+    if (span.count == 0) continue;
+    low = min(low, span.first);
+    high = max(high, span.first + span.count);
+  }
+  if (slot % kStripRows == 0) tables.strip_span[strip] = high ? Span{low, high - low} : Span{0, 0};
+  const Span own = tables.row_span[slot];
+  for (int tap = own.count - 1; tap >= 0 && own.first > low; --tap) {
+    weight[(tap + own.first - low) * kStripRows] = weight[tap * kStripRows];
+    weight[tap * kStripRows] = 0;
+  }
+}
+
+// One thread for each column, for each row and for the depth.
+__device__ void build_tables(const Job& job, Tables& tables, const Weights& weights, int depth,
+                             int top, int left) {
+  static_assert(kMaxColumns + kMaxStrips * kStripRows < kThreads);
+  const int thread = threadIdx.x, slot = thread - kMaxColumns;
+  for (float* at = weights.column + thread; at < weights.depth + job.depth.taps; at += kThreads)
+    *at = 0;
+  __syncthreads();
+
+  const bool has_row = slot >= 0 && slot < static_cast<int>(job.strips.value()) * kStripRows;
+  const int strip = has_row ? slot / kStripRows : 0, place = slot & (kStripRows - 1);
+  float* const row_weights = weights.row + strip * job.row.taps * kStripRows + place;
+  if (thread < static_cast<int>(job.columns.value()) && left + thread < job.column.targets) {
+    float* const column_weights = weights.column + thread * job.column.taps;
+    tables.column_span[thread] = tabulate(job, job.column, left + thread, column_weights, 1);
+  } else if (has_row) {
+    const int row = top + strip * job.strip_rows + place;
+    const bool exists = place < job.strip_rows && row < job.row.targets;
+    tables.row_span[slot] =
+        exists ? tabulate(job, job.row, row, row_weights, kStripRows) : Span{0, 0};
   } else if (thread == kThreads - 1) {
-    *tables.depth_span = sources_of(job, job.depth, depth);
+    tables.depth_span = tabulate(job, job.depth, depth, weights.depth, 1);
   }
   __syncthreads();
-
-  for (int entry = thread; entry < columns * job.column.taps; entry += kThreads) {
-    const int column = entry / job.column.taps, tap = entry % job.column.taps;
-    const Span span = tables.column_span[column];
-    tables.column[entry] =
-        tap < span.count ? weight_of(job, job.column, left + column, span.first + tap) : 0;
-  }
-  for (int entry = thread; entry < strips * job.row.taps * kStripRows; entry += kThreads) {
-    const int strip = entry / kStripRows / job.row.taps, tap = entry / kStripRows % job.row.taps;
-    const int place = entry % kStripRows, row = top + strip * job.strip_rows + place;
-    const Span span = tables.strip_span[strip];
-    const bool exists = tap < span.count && place < job.strip_rows && row < job.row.targets;
-    tables.row[entry] = exists ? weight_of(job, job.row, row, span.first + tap) : 0;
-  }
-  for (int tap = kThreads - 1 - thread; tap < tables.depth_span->count; tap += kThreads) {
-    tables.depth[tap] = weight_of(job, job.depth, depth, tables.depth_span->first + tap);
-  }
-  __syncthreads();
-
-  if (thread < columns) trim(tables.column_span[thread], tables.column + thread * job.column.taps);
+  if (has_row) align_with_strip(tables, slot, row_weights);
   __syncthreads();
 }
 
-// The N elements of a thread: a pack of channels, or one pixel of `count` planes.
+// The N elements of a thread: a pack of channels, or one pixel of several planes. Only `count` of
+// them exist.
 template <typename T, bool Packed>
-struct Lanes {
+class Lanes {
+ public:
   static constexpr int N = Packed ? kFullPack<T> : kPlaneLanes;
-  using Values = std::conditional_t<Packed, Pack<T, N>, Pack<float, N>>;
 
-  int count;
+  // As loaded: taking them apart before the next load would wait for this one.
+  struct Loaded {
+    Word<Packed ? 16 : sizeof(T)> bits[Packed ? 1 : N];
 
-  __device__ __forceinline__ Values load(const T* address, int64_t stride, bool wanted) const {
-    if constexpr (Packed) {
-      return wanted ? load_pack<N>(address) : zero_pack<T, N>();
-    } else {
-      Values values;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const bool exists = wanted && i < count;
-        values.item[i] = (exists ? load_pack<1>(address + i * stride) : zero_pack<T, 1>()).item[0];
-      }
-      return values;
+    __device__ __forceinline__ float operator[](int i) const {
+      Pack<T, Packed ? N : 1> pack;
+      memcpy(static_cast<void*>(&pack), &bits[Packed ? 0 : i], sizeof(pack));
+      return pack.item[Packed ? i : 0];
     }
+  };
+
+  // Planes that do not exist repeat the last that does.
+  __device__ __forceinline__ Lanes(const T* first, int64_t plane_stride, int count) {
+#pragma unroll
+    for (int i = 0; i < kPointers; ++i) pointer_[i] = first + min(i, count - 1) * plane_stride;
   }
 
-  __device__ __forceinline__ void store(T* address, int64_t stride, float (&value)[N]) const {
+  __device__ __forceinline__ void advance(int64_t distance) {
+#pragma unroll
+    for (int i = 0; i < kPointers; ++i) pointer_[i] = opaque(pointer_[i] + distance);
+  }
+
+  __device__ __forceinline__ void prefetch_at(int offset) const {
+#pragma unroll
+    for (int i = 0; i < kPointers; ++i) prefetch(pointer_[i] + offset);
+  }
+
+  __device__ __forceinline__ Loaded load(int offset) const {
+    Loaded loaded;
+#pragma unroll
+    for (int i = 0; i < kPointers; ++i) {
+      loaded.bits[i] =
+          __ldg(reinterpret_cast<const Word<Packed ? 16 : sizeof(T)>*>(pointer_[i] + offset));
+    }
+    return loaded;
+  }
+
+  __device__ __forceinline__ static void store(T* first, int64_t plane_stride, int count,
+                                               float (&value)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (Packed && i >= count) value[i] = 0;
-      if (!Packed && i < count) address[i * stride] = static_cast<T>(value[i]);
+      if (!Packed && i < count) first[i * plane_stride] = static_cast<T>(value[i]);
     }
-    if constexpr (Packed) store_pack(address, round_pack<T>(value));
+    if constexpr (Packed) store_pack(first, round_pack<T>(value));
   }
+
+ private:
+  static constexpr int kPointers = Packed ? 1 : N;
+
+  const T* pointer_[kPointers];
 };
 
-// Taps of no weight are not read, here and below: they may be NaN, or beyond the tensor.
+// Taps of no weight are left out of the sums, here and below: they may be NaN.
 template <typename T, bool Packed, int N>
-__device__ __forceinline__ void sum_row(const Job& job, const Lanes<T, Packed>& lanes, const T* row,
+__device__ __forceinline__ void sum_row(const Lanes<T, Packed>& lanes, int stride,
                                         const float* weights, int taps, float (&sum)[N]) {
-  const int stride = static_cast<int>(job.column.source_stride);
 #pragma unroll 1
   for (int first = 0; first < taps; first += kChunk) {
+    typename Lanes<T, Packed>::Loaded loaded[kChunk];
+#pragma unroll
+    for (int tap = 0; tap < kChunk; ++tap)
+      loaded[tap] = lanes.load(min(first + tap, taps - 1) * stride);
     const auto weight = *reinterpret_cast<const Pack<float, kChunk>*>(weights + first);
-    typename Lanes<T, Packed>::Values values[kChunk];
-#pragma unroll
-    for (int tap = 0; tap < kChunk; ++tap) {
-      values[tap] =
-          lanes.load(row + (first + tap) * stride, job.source_plane, weight.item[tap] != 0);
-    }
 #pragma unroll
     for (int tap = 0; tap < kChunk; ++tap) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) sum[i] = fmaf(weight.item[tap], values[tap].item[i], sum[i]);
+      for (int i = 0; i < N; ++i) {
+        const float added = fmaf(weight.item[tap], loaded[tap][i], sum[i]);
+        sum[i] = weight.item[tap] != 0 ? added : sum[i];
+      }
     }
   }
 }
 
 template <typename T, bool Packed, int N>
 __device__ __forceinline__ void sum_strip(const Job& job, const Tables& tables,
-                                          const Lanes<T, Packed>& lanes, const T* volume, int strip,
-                                          int column, float (&total)[kStripRows][N]) {
-  const Span depths = *tables.depth_span, rows = tables.strip_span[strip];
+                                          const Weights& weights, Lanes<T, Packed> origin,
+                                          int strip, int column, float (&total)[kStripRows][N]) {
+  const Span depths = tables.depth_span, rows = tables.strip_span[strip];
   const Span columns = tables.column_span[column];
+  if (columns.count == 0) return;
   const auto* row_weights =
-      reinterpret_cast<const Pack<float, kStripRows>*>(tables.row) + strip * job.row.taps;
+      reinterpret_cast<const Pack<float, kStripRows>*>(weights.row) + strip * job.row.taps;
+  const float* column_weights = weights.column + column * job.column.taps;
+  const int stride = static_cast<int>(job.column.source_stride);
+  origin.advance(depths.first * job.depth.source_stride + rows.first * job.row.source_stride +
+                 columns.first * stride);
 #pragma unroll 1
-  for (int slice = 0; slice < depths.count; ++slice) {
-    const float depth_weight = tables.depth[slice];
-    const T* row = volume + (depths.first + slice) * job.depth.source_stride +
-                   rows.first * job.row.source_stride + columns.first * job.column.source_stride;
+  for (int slice = 0; slice < depths.count; ++slice, origin.advance(job.depth.source_stride)) {
+    const float depth_weight = weights.depth[slice];
+    if (depth_weight == 0) continue;
+    Lanes<T, Packed> lanes = origin;
 #pragma unroll 1
-    for (int tap = 0; tap < rows.count && depth_weight != 0; ++tap, row += job.row.source_stride) {
-      const Pack<float, kStripRows> weight = row_weights[tap];
-      bool is_used = false;
-#pragma unroll
-      for (int place = 0; place < kStripRows; ++place) is_used |= weight.item[place] != 0;
-      if (!is_used) continue;
+    for (int tap = 1; tap < rows.count && job.prefetches; ++tap) {
+      lanes.advance(job.row.source_stride);
+      lanes.prefetch_at(0);
+      if (Packed && columns.count > 1) lanes.prefetch_at(stride);
+    }
+    lanes = origin;
+#pragma unroll 1
+    for (int tap = 0; tap < rows.count; ++tap, lanes.advance(job.row.source_stride)) {
       float sum[N] = {};
-      sum_row(job, lanes, row, tables.column + column * job.column.taps, columns.count, sum);
+      sum_row(lanes, stride, column_weights, columns.count, sum);
+      const Pack<float, kStripRows> weight = row_weights[tap];
 #pragma unroll
       for (int place = 0; place < kStripRows; ++place) {
         if (weight.item[place] == 0) continue;
@@ -222,20 +281,20 @@ __device__ __forceinline__ void sum_strip(const Job& job, const Tables& tables,
 }
 
 template <typename T, bool Packed>
-__global__ void __launch_bounds__(kThreads) filter_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 5) filter_kernel(const __grid_constant__ Job job) {
   constexpr int N = Lanes<T, Packed>::N;
-  __shared__ Span spans[kMaxColumns + kMaxStrips + 1];
-  extern __shared__ float4 weights[];
-  Tables tables{spans, spans + kMaxColumns, spans + kMaxColumns + kMaxStrips, {}, {}, {}};
-  tables.column = reinterpret_cast<float*>(weights);
-  tables.row = tables.column + job.columns.value() * job.column.taps;
-  tables.depth = tables.row + job.strips.value() * job.row.taps * kStripRows;
+  __shared__ Tables tables;
+  extern __shared__ float4 shared[];
+  Weights weights;
+  weights.column = reinterpret_cast<float*>(shared);
+  weights.row = weights.column + job.columns.value() * job.column.taps;
+  weights.depth = weights.row + job.strips.value() * job.row.taps * kStripRows;
 
   uint32_t block = blockIdx.x;
   const int left = job.tile_columns.split(block) * job.columns.value();
   const int top = job.tile_rows.split(block) * job.strips.value() * job.strip_rows;
   const int depth = job.depths.split(block);
-  build_tables(job, tables, depth, top, left);
+  build_tables(job, tables, weights, depth, top, left);
 
   const uint32_t first_layer = block * job.stack_layers;
   const uint32_t items = min(job.stack_layers, job.layers - first_layer) * job.strips.value() *
@@ -250,11 +309,12 @@ __global__ void __launch_bounds__(kThreads) filter_kernel(const __grid_constant_
     const int row = top + strip * job.strip_rows;
     if (left + column >= job.column.targets || row >= job.row.targets) continue;
 
-    const Lanes<T, Packed> lanes{Packed ? job.inner_extent - inner : job.plane_count - plane};
+    const int count = Packed ? job.inner_extent - inner : job.plane_count - plane;
     const T* volume = static_cast<const T*>(job.source) + number * job.source_batch +
                       plane * job.source_plane + inner * job.source_inner;
     float total[kStripRows][N] = {};
-    sum_strip(job, tables, lanes, volume, strip, column, total);
+    sum_strip(job, tables, weights, Lanes<T, Packed>(volume, job.source_plane, count), strip,
+              column, total);
 
     int64_t offset = number * job.target_batch + plane * job.target_plane +
                      depth * job.depth.target_stride + row * job.row.target_stride +
@@ -264,11 +324,13 @@ __global__ void __launch_bounds__(kThreads) filter_kernel(const __grid_constant_
       if (place >= job.strip_rows || row + place >= job.row.targets) break;
       if (job.addend) {
         const auto addend =
-            lanes.load(static_cast<const T*>(job.addend) + offset, job.target_plane, true);
+            Lanes<T, Packed>(static_cast<const T*>(job.addend) + offset, job.target_plane, count)
+                .load(0);
 #pragma unroll
-        for (int i = 0; i < N; ++i) total[place][i] += static_cast<float>(addend.item[i]);
+        for (int i = 0; i < N; ++i) total[place][i] += addend[i];
       }
-      lanes.store(static_cast<T*>(job.target) + offset, job.target_plane, total[place]);
+      Lanes<T, Packed>::store(opaque(static_cast<T*>(job.target) + offset), job.target_plane, count,
+                              total[place]);
     }
   }
 }
@@ -297,6 +359,7 @@ Job job_of(const Part& part, const Volume& volume, bool gradient) {
   job.addend = part.addend.data;
   job.filter = part.geometry.filter;
   job.gradient = gradient;
+  job.prefetches = kPrefetches;
   job.depth = line_of(volume.depth, job, 1);
   job.row = line_of(volume.row, job, 1);
   job.column = line_of(volume.column, job, 1);
@@ -332,7 +395,8 @@ int64_t plan_tiles(const Volume& volume, int pack, Job& job) {
   if (std::max<int64_t>({job.column.taps, strip_floats, job.depth.taps}) > kTableFloats) return 0;
 
   const int64_t items =
-      kThreads * std::clamp<int64_t>(pixels / job.strip_rows / resident, 1, kItemsPerThread);
+      kThreads *
+      std::clamp<int64_t>(pixels / job.strip_rows / (resident * kWaves), 1, kItemsPerThread);
   const int64_t columns = even_tile(
       width, std::min<int64_t>({kMaxColumns, kTableFloats / job.column.taps, items / units}));
   const int64_t all_strips = divide_up(height, job.strip_rows);

@@ -5,22 +5,9 @@
 
 #include "core/device.h"
 #include "core/element.cuh"
-#include "core/pack.cuh"
-#include "ops/resize/walk.h"
+#include "ops/resize/columns.cuh"
 
 namespace trtgraft::resize {
-
-// These hide how a value was computed. The compiler would otherwise compute each tap's offset again
-// for every row, or fold the row's offset into it in 64 bits.
-template <typename T>
-__device__ __forceinline__ T* opaque(T* pointer) {
-  asm volatile("" : "+l"(pointer));
-  return pointer;
-}
-__device__ __forceinline__ int opaque(int offset) {
-  asm volatile("" : "+r"(offset));
-  return offset;
-}
 
 // A pack as it was loaded. Taking it apart any earlier than its use would wait for the load.
 template <typename T, int N>
@@ -39,156 +26,6 @@ struct PendingPack {
   }
 };
 
-constexpr int taps_of(Mode mode) {
-  return mode == Mode::kNearest ? 1 : mode == Mode::kLinear ? 2 : 4;
-}
-
-// The pixels from `first` on, to be clamped to the axis. When `centred`, only one has any weight.
-template <int Taps>
-struct TapRun {
-  int first;
-  bool centred = true;
-  float weight[Taps] = {1};
-
-  __device__ __forceinline__ TapRun(const Walks& walks, const Ruler& ruler, int index) {
-    if constexpr (Taps == 1) {
-      first = ruler.nearest(index);
-    } else if constexpr (Taps == 2) {
-      const auto at = clamp_position(ruler.locate(index), ruler.last);
-      first = at.base;
-      centred = at.fraction == 0;
-      weight[0] = 1 - at.fraction;
-      weight[1] = at.fraction;
-    } else {
-      const auto at = ruler.locate(index);
-      first = at.base - 1;
-      centred = at.fraction == 0;
-      cubic_weights(at, ruler.last, walks.cubic_a, walks.exclude_outside, weight);
-    }
-  }
-
-  static constexpr int kCentre = Taps == 4 ? 1 : 0;
-};
-
-// Taps that are all read whatever their weight. A weight of zero would spread a neighbour's NaN, so
-// on a centre every tap reads that pixel, with shares that add up without rounding.
-template <int Taps>
-struct TapSet {
-  int pixel[Taps];
-  float weight[Taps];
-
-  __device__ __forceinline__ TapSet(const Walks& walks, const Ruler& ruler, int index) {
-    const TapRun<Taps> run(walks, ruler, index);
-#pragma unroll
-    for (int tap = 0; tap < Taps; ++tap) {
-      const int at = run.first + (run.centred ? run.kCentre : tap);
-      pixel[tap] = Taps == 4 ? clamp_index(at, ruler.last) : at;
-      weight[tap] = run.centred ? 1.0f / (1 << (Taps - (tap ? tap : 1))) : run.weight[tap];
-    }
-  }
-};
-
-template <typename T, int N, int Taps>
-class InnerPackColumn {
- public:
-  __device__ __forceinline__ InnerPackColumn(const Walks& walks, const Walk& walk, uint32_t place) {
-    const int channel = walk.column_units.split(place) * N;
-    const TapSet<Taps> taps(walks, walk.column, place);
-#pragma unroll
-    for (int tap = 0; tap < Taps; ++tap) {
-      source_[tap] = opaque(taps.pixel[tap] * walk.x_stride.column + channel);
-      weight_[tap] = taps.weight[tap];
-    }
-    target_ = opaque(place * walk.y_stride.column + channel);
-    channels_ = opaque(walk.inner_extent - channel);
-  }
-
-  __device__ __forceinline__ int first_source() const { return source_[0]; }
-  __device__ __forceinline__ int target(int) const { return target_; }
-
-  __device__ __forceinline__ void interpolate(const T* row, float (&value)[N]) const {
-#pragma unroll
-    for (int tap = 0; tap < Taps; ++tap) {
-      const Pack<T, N> pack = load_pack<N>(row + source_[tap]);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const float item = pack.item[i];
-        value[i] = Taps == 1 ? item : fmaf(weight_[tap], item, tap ? value[i] : -0.0f);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void store(T* row, float (&value)[N]) const {
-    if (channels_ < N) {
-#pragma unroll
-      for (int i = 1; i < N; ++i) value[i] = i < channels_ ? value[i] : 0;
-    }
-    store_pack(row + target_, round_pack<T>(value));
-  }
-
- private:
-  int source_[Taps], target_, channels_;
-  float weight_[Taps];
-};
-
-template <typename T, int N, int Taps, bool Packed>
-class GatheredColumns {
- public:
-  __device__ __forceinline__ GatheredColumns(const Walks& walks, const Walk& walk, uint32_t place) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const int element = Packed ? place * N + i : place + i * walk.row_threads.value();
-      const bool exists = Packed || element < walk.row_elements;
-      uint32_t column = exists ? element : place;
-      const int inner = walk.column_units.split(column);
-      const TapSet<Taps> taps(walks, walk.column, column);
-#pragma unroll
-      for (int tap = 0; tap < Taps; ++tap) {
-        source_[i][tap] =
-            opaque(taps.pixel[tap] * walk.x_stride.column + inner * walk.x_stride.inner);
-        weight_[i][tap] = taps.weight[tap];
-      }
-      if (!Packed) target_[i] = opaque(column * walk.y_stride.column + inner * walk.y_stride.inner);
-      count_ += exists;
-    }
-    if (Packed) target_[0] = place * N;
-    count_ = opaque(count_);
-  }
-
-  __device__ __forceinline__ int first_source() const { return source_[0][0]; }
-  __device__ __forceinline__ int target(int piece) const { return target_[piece]; }
-
-  __device__ __forceinline__ void interpolate(const T* row, float (&value)[N]) const {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-#pragma unroll
-      for (int tap = 0; tap < Taps; ++tap) {
-        const float item = load_pack<1>(row + source_[i][tap]).item[0];
-        value[i] = Taps == 1 ? item : fmaf(weight_[i][tap], item, tap ? value[i] : -0.0f);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void store(T* row, float (&value)[N]) const {
-    if constexpr (Packed) {
-      store_pack(row + target_[0], round_pack<T>(value));
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (i < count_) row[target_[i]] = static_cast<T>(value[i]);
-      }
-    }
-  }
-
- private:
-  int source_[N][Taps], target_[N], count_ = 0;
-  float weight_[N][Taps];
-};
-
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // The consecutive input rows under the current output row, interpolated on the other axes.
 template <typename T, int N, int Taps, bool BlendsDepth, typename Columns>
 class RowWindow {
@@ -201,7 +38,7 @@ class RowWindow {
 
   __device__ __forceinline__ void prefetch_rows(int first, int last) const {
 #pragma unroll 1
-    for (int row = first; row <= last; ++row) prefetch(address(row) + columns_.first_source());
+    for (int row = first; row <= last; ++row) columns_.prefetch_from(address(row));
   }
 
   __device__ __forceinline__ void move_to(int first) {
@@ -263,14 +100,23 @@ class RowWindow {
   float row_[Taps][N] = {};
 };
 
+// Left to itself, the compiler saves registers by waiting for some loads of a long gather before it
+// issues the rest. 0 leaves it to itself.
 template <typename T, Holding H, Mode M, bool BlendsDepth>
-__global__ void __launch_bounds__(kWalkThreads) walk_kernel(const __grid_constant__ Walks walks) {
+constexpr int kLeastBlocks =
+    H == Holding::kRowPack && M == Mode::kLinear && sizeof(T) == 2 && !BlendsDepth ? 5 : 0;
+
+template <typename T, Holding H, Mode M, bool BlendsDepth>
+__global__ void __launch_bounds__(kWalkThreads, kLeastBlocks<T, H, M, BlendsDepth>)
+    walk_kernel(const __grid_constant__ Walks walks) {
   constexpr int N = held_elements(H, M, sizeof(T)), Taps = taps_of(M);
   constexpr int Pieces = H == Holding::kScattered ? N : 1;
-  using Columns = std::conditional_t<H == Holding::kInnerPack, InnerPackColumn<T, N, Taps>,
-                                     GatheredColumns<T, N, Taps, H == Holding::kRowPack>>;
-  int part = walks.count - 1;
-  while (blockIdx.x < walks.part[part].first_block) --part;
+  using Columns = ColumnsOf<T, H, N, Taps>;
+  // Without a branch, so that the part's fields are read once for a warp and not for each thread.
+  int part = -1;
+#pragma unroll
+  for (int i = 0; i < kMaxParts; ++i)
+    part += i < walks.count && blockIdx.x >= walks.part[i].first_block;
   const Walk& walk = walks.part[part];
   uint32_t number = (blockIdx.x - walk.first_block) * kWalkThreads + threadIdx.x;
   if (number >= walk.threads) return;
@@ -307,7 +153,22 @@ __global__ void __launch_bounds__(kWalkThreads) walk_kernel(const __grid_constan
 #pragma unroll
       for (int i = 0; i < Pieces; ++i) pending[i].add_to(value + i);
     }
-    columns.store(static_cast<T*>(walk.y) + offset, value);
+    columns.store(opaque(static_cast<T*>(walk.y) + offset), value);
+  }
+}
+
+template <typename T, Holding H>
+auto kernel_for(const Walks& walks) -> void (*)(Walks) {
+  constexpr bool kHasFactor = H == Holding::kDoubled || H == Holding::kQuadrupled;
+  if constexpr (!kHasFactor) {
+    if (walks.mode == Mode::kNearest) return walk_kernel<T, H, Mode::kNearest, false>;
+    if (walks.mode == Mode::kCubic) return walk_kernel<T, H, Mode::kCubic, false>;
+  }
+  if constexpr (kHasFactor && sizeof(T) != 2) {
+    return nullptr;
+  } else {
+    return walks.blends_depth ? walk_kernel<T, H, Mode::kLinear, true>
+                              : walk_kernel<T, H, Mode::kLinear, false>;
   }
 }
 
@@ -315,10 +176,8 @@ template <Holding H>
 Status launch_walks(const Call& call, DType type, const Walks& walks) {
   return with_tuned_type(type, [&](auto element) {
     using T = decltype(element);
-    const auto kernel = walks.mode == Mode::kNearest ? walk_kernel<T, H, Mode::kNearest, false>
-                        : walks.mode == Mode::kCubic ? walk_kernel<T, H, Mode::kCubic, false>
-                        : walks.blends_depth         ? walk_kernel<T, H, Mode::kLinear, true>
-                                                     : walk_kernel<T, H, Mode::kLinear, false>;
+    const auto kernel = kernel_for<T, H>(walks);
+    if (!kernel) return Status(Status::Code::kInternal, "this walk has no kernel");
     kernel<<<walks.blocks, kWalkThreads, 0, call.stream>>>(walks);
     return check_launch();
   });

@@ -9,15 +9,16 @@ inline constexpr int kWalkThreads = 128;
 
 // What one thread holds of an output row.
 enum class Holding {
-  kInnerPack,  // 16 bytes of one pixel's channels
-  kRowPack,    // neighbouring elements, stored at once
-  kScattered,  // elements that are a row's worth of threads apart, for any width and strides
+  kInnerPack,   // 16 bytes of one pixel's channels
+  kRowPack,     // neighbouring elements, stored at once
+  kScattered,   // elements that are a row's worth of threads apart, for any width and strides
+  kDoubled,     // a row pack of a half-pixel linear x2, whose weights are constants
+  kQuadrupled,  // the same for x4
 };
 
 // Elements for each thread. Each of a gathered element's taps takes two registers.
 constexpr int held_elements(Holding holding, Mode mode, int element_bytes) {
-  if (holding == Holding::kInnerPack) return 16 / element_bytes;
-  return holding == Holding::kRowPack && mode != Mode::kCubic ? 16 / element_bytes : 4;
+  return holding != Holding::kInnerPack && mode == Mode::kCubic ? 4 : 16 / element_bytes;
 }
 
 // One part's launch. Its threads are numbered [batch, plane, depth, strip, place in the row].
@@ -50,7 +51,7 @@ struct Walks {
   float cubic_a;
 };
 
-// Each is compiled in a file of its own.
+// Instantiated in the tuned_*.cu files, which compile side by side.
 template <Holding H>
 Status launch_walks(const Call& call, DType type, const Walks& walks);
 
