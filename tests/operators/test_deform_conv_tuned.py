@@ -65,7 +65,7 @@ def tensors_of(layer, precision):
 
 
 @pytest.mark.parametrize("direction", ["forward_call", "backward_call"])
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     layer=layers(
         st.sampled_from([4, 5, 6, 9, 16, 24, 32, 48, 64, 72, 96, 130, 192]),

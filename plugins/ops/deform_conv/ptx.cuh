@@ -26,8 +26,9 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 }
 
 // base + count * bytes in one instruction. The compiler takes four.
-__device__ __forceinline__ const char* advance(const char* base, int count, int bytes) {
-  const char* result;
+template <typename T>
+__device__ __forceinline__ T* advance(T* base, int count, int bytes) {
+  T* result;
   asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(result) : "r"(count), "r"(bytes), "l"(base));
   return result;
 }
@@ -120,25 +121,40 @@ __device__ __forceinline__ float round_to_tf32(float value) {
 #endif
 }
 
-// To global memory, aligned to the whole pack.
+// To global memory, aligned to the whole pack. Written in C++, the condition becomes a branch.
 template <int N>
-__device__ __forceinline__ void add_atomically(float* to, const float (&values)[N]) {
+__device__ __forceinline__ void add_atomically(float* to, const float (&values)[N], bool wanted) {
 #if __CUDA_ARCH__ >= 900
   if constexpr (N == 4) {
-    atomicAdd(reinterpret_cast<float4*>(to), float4{values[0], values[1], values[2], values[3]});
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p red.global.add.v4.f32 [%0], {%2,%3,%4,%5}; }" ::
+            "l"(to),
+        "r"(int{wanted}), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
   } else if constexpr (N == 2) {
-    atomicAdd(reinterpret_cast<float2*>(to), float2{values[0], values[1]});
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p red.global.add.v2.f32 [%0], {%2,%3}; }" ::"l"(to),
+        "r"(int{wanted}), "f"(values[0]), "f"(values[1]));
   } else
 #endif
   {
 #pragma unroll
-    for (int i = 0; i < N; ++i) atomicAdd(to + i, values[i]);
+    for (int i = 0; i < N; ++i) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p red.global.add.f32 [%0], %2; }" ::"l"(to + i),
+          "r"(int{wanted}), "f"(values[i]));
+    }
   }
 }
 
+// With `Publish`, the cluster then sees what this thread wrote before.
+template <bool Publish>
 __device__ __forceinline__ void cluster_wait() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  if constexpr (Publish) {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  } else {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  }
 #else
   __trap();
 #endif
@@ -189,7 +205,8 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Keeps the compiler from moving a use of a sum across the waits above.
+// These keep the compiler from moving a use of a register across the fence and the waits above.
+__device__ __forceinline__ void pin(uint32_t& bits) { asm volatile("" : "+r"(bits)::"memory"); }
 __device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 #define GRAFT_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
@@ -225,6 +242,23 @@ __device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
     GRAFT_WGMMA("k16.f32.bf16.bf16", "1, 1, 1, 0, 0")
   } else {
     GRAFT_WGMMA("k8.f32.tf32.tf32", "1, 1, 1")
+  }
+}
+
+// The same for TF32, with `a` a fragment in registers. Without `Add` it replaces the sums.
+template <int N, bool Add>
+__device__ __forceinline__ void wgmma_from_registers(float* sums, const uint32_t* a, uint64_t b) {
+  static_assert(N == 64 || N == 128);
+  if constexpr (N == 64) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k8.f32.tf32.tf32 {" GRAFT_FIRST_32
+                 "}, {%32,%33,%34,%35}, %36, %37, 1, 1;"
+                 : GRAFT_SUMS_32(0)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{Add}));
+  } else {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k8.f32.tf32.tf32 {" GRAFT_FIRST_32
+                 "," GRAFT_SECOND_32 "}, {%64,%65,%66,%67}, %68, %69, 1, 1;"
+                 : GRAFT_SUMS_32(0), GRAFT_SUMS_32(32)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{Add}));
   }
 }
 

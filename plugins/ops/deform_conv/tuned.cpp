@@ -82,7 +82,7 @@ size_t forward_tuned_workspace(const Geometry& geometry) {
 
 Status forward_tuned(const Call& call, const Geometry& given, Launched& launched) {
   if (!suits_tuned_kernels(given)) return Status::declined();
-  const bool ampere = compiled_architecture() >= 80;
+  const bool ampere = compiled_for().architecture >= 80;
   if (given.x.type == DType::kBFloat16 && !ampere) return Status::declined();
 
   Arena arena(call.workspace, 1);

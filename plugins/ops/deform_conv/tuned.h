@@ -74,8 +74,11 @@ Status convolve_bf16(const Call& call, const Geometry& geometry, Launched& launc
 Status convolve_tf32(const Call& call, const Geometry& geometry, Launched& launched);
 Status convolve_fp32(const Call& call, const Geometry& geometry, Launched& launched);
 
-// The architecture that the kernels in use were compiled for, such as 80. It may be older than the
-// device's.
-int compiled_architecture();
+// What the kernels in use were compiled for, which may be older than the device.
+struct Target {
+  int architecture;
+  bool wgmma;
+};
+Target compiled_for();
 
 }  // namespace trtgraft::deform

@@ -2,6 +2,7 @@
 #include "core/fill.h"
 #include "core/pack.cuh"
 #include "ops/deform_conv/launch.h"
+#include "ops/deform_conv/ptx.cuh"
 #include "ops/deform_conv/tuned.h"
 
 namespace trtgraft::deform {
@@ -29,23 +30,77 @@ struct Jobs {
   int count = 0;
 };
 
-// One thread's run of neighbouring elements in a tile.
-struct Run {
-  int64_t offset;
-  // Elements that exist, and where the first lies in the tile, and the step to the next.
-  int length, place, step;
-
-  __device__ Run(const Job& job, const Matrices& side, int batch, int channel, int pixel, int i) {
-    const int line = threadIdx.x / 8 + i / 2 * 32, item = (threadIdx.x % 8 + i % 2 * 8) * kRun;
+// One thread's four runs of neighbouring elements in a tile: two in each of two lines.
+template <typename T>
+class Runs {
+ public:
+  __device__ Runs(const Job& job, const Matrices& side, int batch, int channel, int pixel)
+      : line_stride_(side.line_stride), item_stride_(side.item_stride), packed_(side.packed) {
+    const int line = threadIdx.x / 8, item = threadIdx.x % 8 * kRun;
     const bool swap = side.along_channels;
     const int at_line = (swap ? pixel : channel) + line, at_item = (swap ? channel : pixel) + item;
-    offset = batch * side.batch_stride + at_line * side.line_stride + at_item * side.item_stride;
-    length = at_line < (swap ? job.pixels : job.channels)
-                 ? (swap ? job.channels : job.pixels) - at_item
-                 : 0;
-    step = swap ? kSide + 1 : 1;
-    place = line * (swap ? 1 : kSide + 1) + item * step;
+    first_ = static_cast<T*>(side.data) + batch * side.batch_stride + at_line * line_stride_ +
+             at_item * item_stride_;
+    lines_ = (swap ? job.pixels : job.channels) - at_line;
+    items_ = (swap ? job.channels : job.pixels) - at_item;
+    line_step_ = swap ? 1 : kSide + 1;
+    item_step_ = swap ? kSide + 1 : 1;
+    place_ = line * line_step_ + item * item_step_;
   }
+
+  __device__ void read_into(float* tile) const {
+    Pack<T, kRun> packs[kRunsPerThread];
+#pragma unroll
+    for (int i = 0; i < kRunsPerThread; ++i) {
+      packs[i] = packed_ && length(i) > 0 ? load_pack<kRun>(address(i)) : zero_pack<T, kRun>();
+    }
+    if (!packed_) {
+#pragma unroll
+      for (int k = 0; k < kRunsPerThread * kRun; ++k) {
+        const int i = k / kRun, j = k % kRun;
+        if (j < length(i)) packs[i].item[j] = address(i)[j * item_stride_];
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kRunsPerThread * kRun; ++k) {
+      tile[place(k / kRun, k % kRun)] = packs[k / kRun].item[k % kRun];
+    }
+  }
+
+  __device__ void write_from(const float* tile) const {
+#pragma unroll
+    for (int i = 0; i < kRunsPerThread; ++i) {
+      if (length(i) <= 0) continue;
+      float values[kRun];
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) values[j] = tile[place(i, j)];
+      const Pack<T, kRun> pack = round_pack<T>(values);
+      if (packed_) {
+        store_pack(address(i), pack);
+        continue;
+      }
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) {
+        if (j < length(i)) address(i)[j * item_stride_] = pack.item[j];
+      }
+    }
+  }
+
+ private:
+  static constexpr int kHalf = kSide / 2;
+
+  __device__ int length(int i) const { return i / 2 * kHalf < lines_ ? items_ - i % 2 * kHalf : 0; }
+  __device__ T* address(int i) const {
+    return first_ + i / 2 * kHalf * line_stride_ + i % 2 * kHalf * item_stride_;
+  }
+  __device__ int place(int i, int j) const {
+    return place_ + i / 2 * kHalf * line_step_ + (i % 2 * kHalf + j) * item_step_;
+  }
+
+  T* first_;
+  int64_t line_stride_, item_stride_;
+  bool packed_;
+  int lines_, items_, line_step_, item_step_, place_;
 };
 
 template <typename From, typename To>
@@ -57,48 +112,13 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ 
   uint32_t batch = blockIdx.x - job.first_block;
   const int channel = job.channel_tiles.split(batch) * kSide;
   const int pixel = job.pixel_tiles.split(batch) * kSide;
-
-  Pack<From, kRun> packs[kRunsPerThread];
-#pragma unroll
-  for (int i = 0; i < kRunsPerThread; ++i) {
-    const Run run(job, job.from, batch, channel, pixel, i);
-    const From* from = static_cast<const From*>(job.from.data) + run.offset;
-    packs[i] = zero_pack<From, kRun>();
-    if (job.from.packed) {
-      if (run.length > 0) packs[i] = load_pack<kRun>(from);
-    } else {
-#pragma unroll
-      for (int j = 0; j < kRun; ++j) {
-        if (j < run.length) packs[i].item[j] = from[j * job.from.item_stride];
-      }
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kRunsPerThread; ++i) {
-    const Run run(job, job.from, batch, channel, pixel, i);
-#pragma unroll
-    for (int j = 0; j < kRun; ++j) tile[run.place + j * run.step] = packs[i].item[j];
-  }
+  Runs<From>(job, job.from, batch, channel, pixel).read_into(tile);
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kRunsPerThread; ++i) {
-    const Run run(job, job.to, batch, channel, pixel, i);
-    if (run.length <= 0) continue;
-    float values[kRun];
-#pragma unroll
-    for (int j = 0; j < kRun; ++j) values[j] = tile[run.place + j * run.step];
-    const Pack<To, kRun> pack = round_pack<To>(values);
-    To* to = static_cast<To*>(job.to.data) + run.offset;
-    if (job.to.packed) {
-      store_pack(to, pack);
-    } else {
-#pragma unroll
-      for (int j = 0; j < kRun; ++j) {
-        if (j < run.length) to[j * job.to.item_stride] = pack.item[j];
-      }
-    }
-  }
+  Runs<To>(job, job.to, batch, channel, pixel).write_from(tile);
 }
+
+// Never launched. Its attributes tell the host which of the library's builds the driver chose.
+__global__ void __launch_bounds__(GRAFT_HAS_WGMMA ? 64 : 32) target_marker() {}
 
 bool has_even_pixels(const Tensor& t) {
   return t.shape[2] == 1 || t.shape[3] == 1 || t.stride[2] == t.shape[3] * t.stride[3];
@@ -150,10 +170,11 @@ Status copy_tensors(const Call& call, std::initializer_list<Copy> copies) {
   });
 }
 
-int compiled_architecture() {
+Target compiled_for() {
   cudaFuncAttributes attributes{};
-  const void* kernel = reinterpret_cast<const void*>(copy_kernel<float, float>);
-  return check_cuda(cudaFuncGetAttributes(&attributes, kernel)).ok() ? attributes.ptxVersion : 0;
+  const void* kernel = reinterpret_cast<const void*>(target_marker);
+  if (!check_cuda(cudaFuncGetAttributes(&attributes, kernel)).ok()) return {};
+  return {attributes.ptxVersion, attributes.maxThreadsPerBlock == 64};
 }
 
 }  // namespace trtgraft::deform

@@ -35,15 +35,19 @@ Status measure_capacity(const cudaFuncAttributes& attributes, Capacity& capacity
   constexpr int kSumBytes = TileT::kPixels * TileT::kSumPitch * sizeof(float);
   constexpr int kWeightBytes = WeightRing<T, TileT>::kBytes;
   const int room = attributes.maxDynamicSharedSizeBytes - kBufferAlignment;
+  const int stage_bytes = sample_buffers(P, compiled_for().wgmma) * TileT::kSampleBytes;
   // Shared memory that is left over serves as L1, which the gather needs more than a fourth stage.
-  const int stages = std::min((room - kWeightBytes) / TileT::kSampleBytes,
-                              TileT::kNeedsWgmma ? 3 : kMaxSampleStages);
+  constexpr int kBudget = (TileT::kBlocks == 1 ? 144 : 56) * 1024;
+  const int stages =
+      std::min((std::min(room, kBudget) - kWeightBytes) / stage_bytes, kMaxSampleStages);
   if (attributes.maxThreadsPerBlock < TileT::kThreads || stages < 2 || room < kSumBytes) return {};
 
   capacity.sample_stages = stages;
   capacity.shared_bytes =
-      std::max(kWeightBytes + stages * TileT::kSampleBytes, kSumBytes) + kBufferAlignment;
-  capacity.clusters[1] = device_facts().multiprocessors;
+      std::max(kWeightBytes + stages * stage_bytes, kSumBytes) + kBufferAlignment;
+  const int footprint = capacity.shared_bytes + static_cast<int>(attributes.sharedSizeBytes);
+  if (TileT::kBlocks * footprint > device_facts().shared_bytes) return {};
+  capacity.clusters[1] = TileT::kBlocks * device_facts().multiprocessors;
   for (int splits = 2; splits <= kMaxSplits && attributes.ptxVersion >= 90; ++splits) {
     const LaunchShape shape{dim3(1, splits), TileT::kThreads, capacity.shared_bytes, true};
     const Status status = with_config(shape, nullptr, [&](const cudaLaunchConfig_t& config) {
@@ -74,11 +78,13 @@ Status consider(const Forward& f, const Costs& costs, Plan& best) {
   const int output_tiles = divide_up(f.sampling.group_outputs, TileT::kOutputs);
   const int64_t tiles =
       int64_t{divide_up(f.sampling.pixels, TileT::kPixels)} * output_tiles * f.groups.value();
+  const double step_cycles =
+      costs.step + (f.simple_steps ? 0 : 20 * TileT::kPixels * TileT::kBlocks);
   for (int splits = 1; splits <= std::min(kMaxSplits, f.steps); ++splits) {
     if (capacity.clusters[splits] == 0) continue;
-    const double sharing = splits > 1 ? 1500 + TileT::kPixels * TileT::kOutputs / 8 : 0;
+    const double sharing = splits > 1 ? 2500 + TileT::kPixels * TileT::kOutputs / 8 : 0;
     const double cycles = divide_up(tiles, capacity.clusters[splits]) *
-                          (divide_up(f.steps, splits) * 1.0 * costs.step + costs.tile + sharing);
+                          (divide_up(f.steps, splits) * step_cycles + costs.tile + sharing);
     if (best.kernel && cycles >= best.cycles) continue;
     const LaunchShape shape{dim3(static_cast<unsigned>(tiles), splits), TileT::kThreads,
                             capacity.shared_bytes, splits > 1};
@@ -93,23 +99,37 @@ Forward describe_forward(const Geometry& g) {
   const int64_t group_bytes = g.group_channels() * sizeof(T);
   const bool packed = y.stride[1] == 1 && y.is_aligned(4 * sizeof(T)) &&
                       (y.stride[0] | y.stride[2] | y.stride[3] | g.group_outputs()) % 4 == 0;
-  Forward f{Sampling(g),      StripOrder(y.shape[2], y.shape[3]),
-            g.weight.data,    common_alignment(g.weight.data, {group_bytes}) == 16,
-            g.bias,           y,
-            y.stride[1] == 1, packed,
-            g.activation,     static_cast<int>(divide_up(group_bytes, kStepBytes) * g.taps())};
+  Forward f{Sampling(g),
+            StripOrder(y.shape[2], y.shape[3]),
+            g.weight.data,
+            common_alignment(g.weight.data, {group_bytes}) == 16,
+            g.bias,
+            y,
+            y.stride[1] == 1,
+            packed,
+            g.activation,
+            static_cast<int>(divide_up(group_bytes, kStepBytes) * g.taps()),
+            false};
+  const bool whole_groups =
+      g.offset_groups == 1 || g.offset_group_channels() % g.group_channels() == 0 ||
+      (g.offset_group_channels() | g.group_channels()) % (kStepBytes / sizeof(T)) == 0;
+  f.simple_steps = whole_groups && f.sampling.run_alignment == 16;
   f.groups = Divisor(g.groups);
   return f;
 }
 
-// `costs` are those of the small, the square and, for plain tensor-core products, the wide tile.
+// `costs` are those of the small, the square and, for plain tensor-core products, the wide and the
+// paired tile.
 template <typename T, Product P>
 Status convolve(const Call& call, const Geometry& g, const Costs* costs, Launched& launched) {
   Forward f = describe_forward<T>(g);
   Plan plan;
   GRAFT_TRY((consider<T, P, SmallTile>(f, costs[0], plan)));
-  GRAFT_TRY((consider<T, P, SquareTile>(f, costs[1], plan)));
-  if constexpr (P == Product::kTensor) GRAFT_TRY((consider<T, P, WideTile>(f, costs[2], plan)));
+  GRAFT_TRY((consider<T, P, SquareTile<P>>(f, costs[1], plan)));
+  if constexpr (P == Product::kTensor) {
+    GRAFT_TRY((consider<T, P, WideTile>(f, costs[2], plan)));
+    GRAFT_TRY((consider<T, P, PairedTile>(f, costs[3], plan)));
+  }
   if (!plan.kernel) return Status(Status::Code::kInternal, "no tile fits this GPU");
   f.output_tiles = Divisor(plan.output_tiles);
   f.sample_stages = plan.sample_stages;
@@ -117,7 +137,9 @@ Status convolve(const Call& call, const Geometry& g, const Costs* costs, Launche
   return launch(plan.kernel, plan.shape, call, f);
 }
 
-inline constexpr Costs kTensorCosts[] = {
-    {"tensor_64x64", 550, 3500}, {"tensor_128x128", 1150, 4500}, {"tensor_128x256", 1700, 6000}};
+inline constexpr Costs kTensorCosts[] = {{"tensor_64x64", 850, 6000},
+                                         {"tensor_128x128", 1900, 8000},
+                                         {"tensor_128x256", 2300, 12000},
+                                         {"tensor_64x64_paired", 1500, 7500}};
 
 }  // namespace trtgraft::deform

@@ -13,13 +13,13 @@ inline constexpr int kMaxSplits = 8;
 template <typename T, typename TileT>
 class WeightRing {
  public:
-  static constexpr int kBytes = TileT::kWeightStages * TileT::kWeightBytes;
+  static constexpr int kBytes = kWeightStages * TileT::kWeightBytes;
 
   __device__ WeightRing(const Forward& f, const Work& work, char* buffers)
       : f_(f), work_(work), buffers_(buffers) {}
 
   __device__ char* buffer(int step) const {
-    return buffers_ + static_cast<uint32_t>(step) % TileT::kWeightStages * TileT::kWeightBytes;
+    return buffers_ + static_cast<uint32_t>(step) % kWeightStages * TileT::kWeightBytes;
   }
 
   __device__ void fetch(int step) const {
@@ -63,8 +63,8 @@ class WeightRing {
 // Runs all steps, and leaves the sums where the buffers were.
 template <typename T, Product P, typename TileT>
 __device__ __forceinline__ void multiply_tile(const Forward& f, const Work& work,
-                                              const SampleRing<TileT>& samples, char* buffers) {
-  constexpr int kAhead = TileT::kWeightStages - 1;
+                                              const SampleRing<P, TileT>& samples, char* buffers) {
+  constexpr int kAhead = kWeightStages - 1;
   using MultiplierT = Multiplier<T, P, TileT>;
   const WeightRing<T, TileT> weights(f, work, buffers);
 #pragma unroll 1
@@ -116,7 +116,7 @@ class Epilogue {
     const int splits = gridDim.y;
     const int pixels = f.sampling.pixels - work.first_pixel;
     const int outputs = f.sampling.group_outputs - work.first_output;
-    splits > 1 ? cluster_wait() : barrier_wait(0, TileT::kThreads);
+    splits > 1 ? cluster_wait<true>() : barrier_wait(0, TileT::kThreads);
 #pragma unroll 2
     for (uint32_t item = blockIdx.y * TileT::kThreads + threadIdx.x; item < TileT::kPixels * kPacks;
          item += splits * TileT::kThreads) {
@@ -142,7 +142,7 @@ class Epilogue {
       }
     }
     // No block may end while another reads its sums.
-    if (splits > 1) cluster_wait();
+    if (splits > 1) cluster_wait<false>();
   }
 
  private:
@@ -168,27 +168,32 @@ template <typename TileT>
 inline constexpr bool kCompiled = GRAFT_HAS_WGMMA || !TileT::kNeedsWgmma;
 
 template <typename T, Product P, typename TileT>
-__global__ void __launch_bounds__(kCompiled<TileT> ? TileT::kThreads : kWarp, 1)
+__global__ void __launch_bounds__(kCompiled<TileT> ? TileT::kThreads : kWarp, TileT::kBlocks)
     forward_kernel(const __grid_constant__ Forward f) {
   if constexpr (kCompiled<TileT>) {
     __shared__ PointTable tables[kSamplerThreads / kWarp];
     __shared__ Epilogue<T, TileT> epilogue;
     char* buffers = dynamic_shared() + (0 - shared_address(dynamic_shared())) % kBufferAlignment;
     const Work work = Work::of_block<TileT>(f);
-    const SampleRing<TileT> ring(buffers + WeightRing<T, TileT>::kBytes, f.sample_stages,
-                                 work.steps);
+    const SampleRing<P, TileT> ring(buffers + WeightRing<T, TileT>::kBytes, f.sample_stages,
+                                    work.steps);
     constexpr int kMultiplierWarps = TileT::kMultiplierThreads / kWarp;
+    // A multiplier's. Samplers get what that leaves.
+    [[maybe_unused]] constexpr int kRegisters = TileT::kNeedsWgmma ? 160
+                                                : P == Product::kSplit && TileT::kPixels == 128
+                                                    ? 168
+                                                    : 128;
     const uint32_t warp = warp_number();
     if (warp < kMultiplierWarps) {
 #if GRAFT_HAS_WGMMA
-      if constexpr (TileT::kNeedsWgmma) claim_registers<160>();
+      if constexpr (kRegisters != 128) claim_registers<kRegisters>();
 #endif
       epilogue.prepare(f, work);
       multiply_tile<T, P>(f, work, ring, buffers);
       epilogue.run(f, work, reinterpret_cast<const float*>(buffers));
     } else {
 #if GRAFT_HAS_WGMMA
-      if constexpr (TileT::kNeedsWgmma) release_registers<96>();
+      if constexpr (kRegisters != 128) release_registers<256 - kRegisters>();
 #endif
       Sampler<T, P, TileT>(f, work, ring, tables, warp - kMultiplierWarps).run();
       epilogue.run(f, work, reinterpret_cast<const float*>(buffers));

@@ -11,13 +11,14 @@ inline constexpr int kSliceBytes = 32;
 // Floats as the sums of two TF32 numbers.
 template <int N>
 struct SplitFloats {
-  uint32_t high[N], low[N];
+  Pack<uint32_t, N> high, low;
 
-  __device__ void set(const uint32_t* bits) {
+  SplitFloats() = default;
+  __device__ explicit SplitFloats(const uint32_t* bits) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      high[i] = (bits[i] + 0x1000) & 0xffffe000;
-      low[i] = __float_as_uint(__uint_as_float(bits[i]) - __uint_as_float(high[i]));
+      high.item[i] = (bits[i] + 0x1000) & 0xffffe000;
+      low.item[i] = __float_as_uint(__uint_as_float(bits[i]) - __uint_as_float(high.item[i]));
     }
   }
 };
@@ -28,28 +29,25 @@ __device__ __forceinline__ void multiply_fragments(float (*sums)[N][4], const ui
                                                    const uint32_t (&b)[N * 2]) {
   if constexpr (P == Product::kTensor) {
 #pragma unroll
-    for (int n = 0; n < N; ++n) {
-#pragma unroll
-      for (int m = 0; m < M; ++m) mma<T>(sums[m][n], a + 4 * m, b + 2 * n);
-    }
+    for (int i = 0; i < M * N; ++i) mma<T>(sums[i % M][i / M], a + i % M * 4, b + i / M * 2);
   } else {
-    SplitFloats<4> rows[M];
+    const SplitFloats<M * 4> rows(a);
 #pragma unroll
-    for (int m = 0; m < M; ++m) rows[m].set(a + 4 * m);
+    for (int n = 0; n < N; n += 2) {
+      const SplitFloats<4> columns(b + 2 * n);
+      // Tensor cores round their sums toward zero, so a long sum must be kept outside them.
+      float slices[2 * M][4] = {};
+      const auto add = [&](const auto& row_halves, const auto& column_halves) {
 #pragma unroll
-    for (int n = 0; n < N; ++n) {
-      SplitFloats<2> columns;
-      columns.set(b + 2 * n);
+        for (int i = 0; i < 2 * M; ++i) {
+          mma<float>(slices[i], row_halves.item + i / 2 * 4, column_halves.item + i % 2 * 2);
+        }
+      };
+      add(rows.low, columns.high);
+      add(rows.high, columns.low);
+      add(rows.high, columns.high);
 #pragma unroll
-      for (int m = 0; m < M; ++m) {
-        // Tensor cores round their sums toward zero, so a long sum must be kept outside them.
-        float slice[4] = {};
-        mma<float>(slice, rows[m].low, columns.high);
-        mma<float>(slice, rows[m].high, columns.low);
-        mma<float>(slice, rows[m].high, columns.high);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[m][n][i] += slice[i];
-      }
+      for (int i = 0; i < 8 * M; ++i) sums[i / 8][n + i / 4 % 2][i % 4] += slices[i / 4][i % 4];
     }
   }
 }

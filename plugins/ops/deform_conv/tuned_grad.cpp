@@ -75,9 +75,9 @@ int offset_groups_per_block(const Geometry& g) {
 // As many outputs per block as fit, since every further block repeats the scatter. False if none
 // do.
 bool choose_outputs(const Geometry& g, Backward& b) {
-  for (int most = kGradMaxOutputs; most >= 16; most /= 2) {
+  for (int most = kGradMaxOutputs; most >= kGradOutputStep; most /= 2) {
     const int64_t tiles = divide_up(g.group_outputs(), most);
-    b.outputs = static_cast<int>(round_up(divide_up(g.group_outputs(), tiles), 16));
+    b.outputs = static_cast<int>(round_up(divide_up(g.group_outputs(), tiles), kGradOutputStep));
     b.output_tiles = Divisor(tiles);
     b.buffers = GradBuffers(size_of(g.x.type), b.outputs, offset_groups_per_block(g));
     if (b.buffers.bytes <= device_facts().shared_bytes) return true;
@@ -85,16 +85,15 @@ bool choose_outputs(const Geometry& g, Backward& b) {
   return false;
 }
 
-int choose_splits(int64_t tasks, int64_t pixel_tiles, int shared_bytes) {
+int choose_splits(int64_t tasks, int64_t pixel_tiles) {
   // Loading a block's weights and storing their gradient takes as long as about this many tiles.
-  constexpr int kOverhead = 3;
-  const DeviceFacts facts = device_facts();
-  const int slots = facts.multiprocessors * (2 * shared_bytes + 1024 <= facts.shared_bytes ? 2 : 1);
+  constexpr int kOverhead = 5;
+  const int slots = device_facts().multiprocessors;
   const auto time = [&](int splits) {
     return divide_up(tasks * splits, slots) * (divide_up(pixel_tiles, splits) + kOverhead);
   };
   int best = 1;
-  for (int splits = 2; splits <= std::min<int64_t>(pixel_tiles, 4 * slots / tasks); ++splits) {
+  for (int splits = 2; splits <= std::min<int64_t>(pixel_tiles, 8 * slots / tasks); ++splits) {
     if (time(splits) < time(best)) best = splits;
   }
   return best;
@@ -109,7 +108,8 @@ size_t backward_tuned_workspace(const Geometry& g, const Gradients& d) {
 Status backward_tuned(const Call& call, const Geometry& given, const Gradients& d,
                       Launched& launched) {
   if (!suits_tuned_kernels(given)) return Status::declined();
-  if (given.x.type != DType::kFloat16 && compiled_architecture() < 80) return Status::declined();
+  if (given.x.type != DType::kFloat16 && compiled_for().architecture < 80)
+    return Status::declined();
   const Staging staging(given, d, call.workspace);
   Geometry g = given;
   g.x = staging.x;
@@ -134,7 +134,7 @@ Status backward_tuned(const Call& call, const Geometry& given, const Gradients& 
   b.groups = Divisor(g.groups);
   const int64_t tasks = g.taps() * b.chunks.value() * b.output_tiles.value() * g.groups;
   const int64_t pixel_tiles = divide_up(g.pixels(), GradBuffers::pixels(element_bytes));
-  b.splits = choose_splits(tasks, pixel_tiles, b.buffers.bytes);
+  b.splits = choose_splits(tasks, pixel_tiles);
 
   GRAFT_TRY(copy_tensors(call, {{given.x, g.x}, {given.y, g.y}}));
   GRAFT_TRY(check_cuda(cudaMemsetAsync(call.workspace, 0, staging.sum_bytes, call.stream)));

@@ -4,13 +4,14 @@
 
 // The backward kernel gives each block one tap, 64 input channels and a range of output channels.
 // The block keeps those weights in shared memory and their gradient in registers, and walks over
-// tiles of pixels. For each it multiplies the output's gradient by the weights, which gives the
-// samples' gradient, spreads that over the input, the offsets and the mask, and multiplies the
-// output's gradient by the samples that it met on the way.
+// tiles of pixels. One team of warps multiplies the output's gradient by the weights, which gives
+// the samples' gradient, and spreads that over the input, the offsets and the mask. A second team
+// follows a tile behind, and multiplies the output's gradient by the samples that the first met.
 
 namespace trtgraft::deform {
 
-inline constexpr int kGradChannels = 64, kGradMaxOutputs = 256, kGradThreads = 256;
+inline constexpr int kGradChannels = 64, kGradMaxOutputs = 256, kGradOutputStep = 32;
+inline constexpr int kGradTeam = 256, kGradThreads = 2 * kGradTeam;
 
 // The layout of a block's shared memory. Rows have 16 spare bytes, to spread them over the banks.
 struct GradBuffers {
@@ -22,21 +23,24 @@ struct GradBuffers {
   }
 
   GradBuffers() = default;
-  GradBuffers(int element_bytes, int outputs, int offset_groups)
-      : row_bytes(outputs * element_bytes + 16),
-        grads(kGradChannels * row_bytes),
-        values(grads + pixels(element_bytes) * row_bytes) {
+  GradBuffers(int element_bytes, int outputs, int offset_groups) {
+    const int rows = pixels(element_bytes);
+    row_bytes = outputs * element_bytes + 16;
+    values = kGradChannels * row_bytes;
     // A float32 sample replaces its own gradient.
-    samples = element_bytes == 4 ? values : values + pixels(element_bytes) * kValuePitch * 4;
-    points = samples + pixels(element_bytes) * sample_row_bytes(element_bytes);
-    bytes = points + pixels(element_bytes) * offset_groups * 16;
+    grads = values + (element_bytes == 4 ? 0 : rows * kValuePitch * 4);
+    samples = grads + rows * row_bytes;
+    points = samples + rows * sample_row_bytes(element_bytes);
+    stage_bytes = points + rows * offset_groups * 16 - grads;
+    bytes = grads + 2 * stage_bytes;
   }
 
   // Of the weights, [channel][output] at offset 0, and of `grads`, [pixel][output].
   int row_bytes;
-  // `values` are the samples' gradients and `samples` themselves, both [pixel][channel]. `points`
-  // are [offset group][pixel].
-  int grads, values, samples, points, bytes;
+  // `values` are the gradients of `samples`, both [pixel][channel]. `points` are
+  // [offset group][pixel]. The last three repeat after `stage_bytes`.
+  int values, grads, samples, points;
+  int stage_bytes, bytes;
 };
 
 struct Backward {
@@ -55,7 +59,7 @@ struct Backward {
   int channels;
   // The channels that one thread handles at a time: 4, 2 or 1.
   int pack;
-  // A block's outputs, a multiple of 16.
+  // A block's outputs, a multiple of kGradOutputStep.
   int outputs;
   GradBuffers buffers;
   Divisor chunks, output_tiles, groups;

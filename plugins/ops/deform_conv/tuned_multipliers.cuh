@@ -3,7 +3,7 @@
 #include "ops/deform_conv/tuned_fragments.cuh"
 #include "ops/deform_conv/tuned_tile.cuh"
 
-// Three ways to add one step's samples times its weights to a tile's sums.
+// The ways to add one step's samples times its weights to a tile's sums.
 
 namespace trtgraft::deform {
 
@@ -95,6 +95,13 @@ class ScalarMultiplier {
 
 #if GRAFT_HAS_WGMMA
 
+// wgmma's descriptor of a buffer's rows. Adding one moves it by 16 bytes.
+__device__ __forceinline__ uint64_t describe(const char* rows) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kEightRows = uint64_t{8 * kStepBytes / 16} << 32;
+  return kSwizzle128 | kEightRows | 1 << 16 | (shared_address(rows) & 0x3ffff) / 16;
+}
+
 // A warpgroup has 64 pixels and all the outputs.
 template <typename T, typename TileT>
 class WarpgroupMultiplier {
@@ -139,12 +146,6 @@ class WarpgroupMultiplier {
   // One instruction's operands must fit the 128 registers that a block of 512 threads starts with.
   static constexpr int kWidth = TileT::kOutputs < 128 ? TileT::kOutputs : 128;
 
-  static __device__ uint64_t describe(const char* rows) {
-    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    constexpr uint64_t kEightRows = uint64_t{8 * kStepBytes / 16} << 32;
-    return kSwizzle128 | kEightRows | 1 << 16 | (shared_address(rows) & 0x3ffff) / 16;
-  }
-
   __device__ void pin_sums() {
 #pragma unroll
     for (int i = 0; i < TileT::kOutputs / 2; ++i) pin(sums_[i]);
@@ -154,19 +155,75 @@ class WarpgroupMultiplier {
   float sums_[TileT::kOutputs / 2];
 };
 
-template <typename T, typename TileT>
-using TensorMultiplier = WarpgroupMultiplier<T, TileT>;
+// A warpgroup has 64 outputs and all the pixels. Only wgmma's first factor can come from registers,
+// so that is the weights, which are split there.
+template <typename TileT>
+class SplitWarpgroupMultiplier {
+ public:
+  static constexpr bool kAsynchronous = false;
+
+  __device__ void multiply(const char* samples, const char* weights) {
+    constexpr int kN = TileT::kPixels, kNext = kSliceBytes / 16;
+    const FragmentLane lane = FragmentLane::a(threadIdx.x % kWarp);
+    const int row = threadIdx.x / kWarp * 16 + lane.row;
+    // Tensor cores round their sums toward zero, so a long sum must be kept outside them.
+    float step[kSums];
+#pragma unroll
+    for (int byte = 0; byte < kStepBytes; byte += 2 * kSliceBytes) {
+      uint32_t bits[8];
+      load_matrices(bits, weights + swizzled(row, byte + lane.byte));
+      load_matrices(bits + 4, weights + swizzled(row, byte + kSliceBytes + lane.byte));
+      SplitFloats<8> a(bits);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) pin(a.high.item[i]), pin(a.low.item[i]);
+      const uint64_t high = describe(samples) + byte / 16, low = high + TileT::kSampleBytes / 16;
+      wgmma_begin();
+      byte == 0 ? wgmma_from_registers<kN, false>(step, a.low.item, high)
+                : wgmma_from_registers<kN, true>(step, a.low.item, high);
+      wgmma_from_registers<kN, true>(step, a.low.item + 4, high + kNext);
+      wgmma_from_registers<kN, true>(step, a.high.item, low);
+      wgmma_from_registers<kN, true>(step, a.high.item + 4, low + kNext);
+      wgmma_from_registers<kN, true>(step, a.high.item, high);
+      wgmma_from_registers<kN, true>(step, a.high.item + 4, high + kNext);
+      wgmma_commit();
+      wgmma_wait<0>();
+    }
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      pin(step[i]);
+      sums_[i] += step[i];
+    }
+  }
+
+  __device__ void store(float* tile) const {
+    const int lane = threadIdx.x % kWarp;
+    float* mine = tile + lane % 4 * 2 * TileT::kSumPitch + threadIdx.x / kWarp * 16 + lane / 4;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      mine[(i / 4 * 8 + i % 2) * TileT::kSumPitch + i / 2 % 2 * 8] = sums_[i];
+    }
+  }
+
+ private:
+  static_assert(TileT::kPixels == TileT::kOutputs);
+  static constexpr int kSums = TileT::kPixels / 2;
+
+  float sums_[kSums] = {};
+};
+
+template <typename T, Product P, typename TileT>
+using TensorMultiplier = std::conditional_t<P == Product::kSplit, SplitWarpgroupMultiplier<TileT>,
+                                            WarpgroupMultiplier<T, TileT>>;
 
 #else
 
-template <typename T, typename TileT>
-using TensorMultiplier = WarpMultiplier<T, Product::kTensor, TileT>;
+template <typename T, Product P, typename TileT>
+using TensorMultiplier = WarpMultiplier<T, P, TileT>;
 
 #endif
 
 template <typename T, Product P, typename TileT>
-using Multiplier = std::conditional_t<
-    P == Product::kTensor, TensorMultiplier<T, TileT>,
-    std::conditional_t<P == Product::kSplit, WarpMultiplier<T, P, TileT>, ScalarMultiplier<TileT>>>;
+using Multiplier = std::conditional_t<P == Product::kScalar, ScalarMultiplier<TileT>,
+                                      TensorMultiplier<T, P, TileT>>;
 
 }  // namespace trtgraft::deform

@@ -11,12 +11,13 @@ namespace trtgraft::deform {
 
 inline constexpr int kStepBytes = 128;
 inline constexpr int kSamplerThreads = 256;
-inline constexpr int kMaxSampleStages = 4;
+inline constexpr int kMaxSampleStages = 4, kWeightStages = 3;
 
-template <int Pixels, int Outputs, int WeightStages, int LoadsAhead>
+template <int Pixels, int Outputs, int LoadsAhead, int Blocks = 1>
 struct Tile {
   static constexpr int kPixels = Pixels, kOutputs = Outputs;
-  static constexpr int kWeightStages = WeightStages;
+  // On one multiprocessor.
+  static constexpr int kBlocks = Blocks;
   // How many of its eight samples of a step a thread keeps in flight.
   static constexpr int kLoadsAhead = LoadsAhead;
   static constexpr int kMultiplierThreads = 2 * Pixels;
@@ -30,9 +31,16 @@ struct Tile {
   static constexpr bool kNeedsWgmma = Outputs > 128;
 };
 
-using SmallTile = Tile<64, 64, 4, 6>;
-using SquareTile = Tile<128, 128, 3, 4>;
-using WideTile = Tile<128, 256, 3, 3>;
+using SmallTile = Tile<64, 64, 6>;
+using PairedTile = Tile<64, 64, 2, 2>;
+template <Product P>
+using SquareTile = Tile<128, 128, P == Product::kSplit ? 2 : 4>;
+using WideTile = Tile<128, 256, 3>;
+
+// wgmma cannot split samples itself, so it gets their high halves and then their low ones.
+constexpr int sample_buffers(Product product, bool wgmma) {
+  return product == Product::kSplit && wgmma ? 2 : 1;
+}
 
 // Where a byte of a row lies in a step's buffer. This is wgmma's 128-byte swizzle.
 __device__ __forceinline__ int swizzled(int row, int byte) {
@@ -75,6 +83,8 @@ struct Forward {
   bool y_along_channels, y_packed;
   Activation activation;
   int steps;
+  // Whether every step lies in one offset group, and is aligned to 16 bytes.
+  bool simple_steps;
   // Set with the tile.
   Divisor output_tiles{}, groups{};
   int sample_stages = 0;
@@ -97,7 +107,7 @@ struct Work {
 
 // Hands sample buffers between a team and the multipliers. Steps count from the block's first.
 // A barrier serves every fourth step, and so always the same team.
-template <typename TileT>
+template <Product P, typename TileT>
 class SampleRing {
  public:
   __device__ SampleRing(char* buffers, int stages, int steps)
@@ -105,7 +115,7 @@ class SampleRing {
 
   __device__ char* buffer(int step) const {
     const int stage = stages_ == 3 ? static_cast<uint32_t>(step) % 3 : step & (stages_ - 1);
-    return buffers_ + stage * TileT::kSampleBytes;
+    return buffers_ + stage * sample_buffers(P, GRAFT_HAS_WGMMA) * TileT::kSampleBytes;
   }
   __device__ void wait_until_free(int step) const {
     if (step >= stages_) barrier_wait(kFree + (step & 3), kParties);
