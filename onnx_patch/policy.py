@@ -19,6 +19,10 @@ POLICIES = ("auto", "all", "required")
 
 # Below this many output elements a kernel is all launch time, and there is nothing to win.
 _TINY_ELEMENTS = 32_768
+# Multiplications that resize_conv must save: for each result, to pay for summing its taps, and
+# for each image, to pay for the launches.
+_TAPS_SAVING_PER_RESULT = 4_096
+_TAPS_SAVING = 15 * 10**9
 
 
 def decide(policy: str, graph: Graph, rule: str, match: Match) -> str:
@@ -59,6 +63,22 @@ def _resize_concat(match: Match) -> str:
     return "the plugin interpolates straight into the Concat's result"
 
 
+def _resize_conv(match: Match) -> str:
+    concat, conv = match.nodes
+    _, channels, height, width = conv.inputs[0].shape
+    filters, pixels = conv.inputs[1].shape[0], height * width
+    maps = [(x.shape[1], x.shape[2] * x.shape[3]) for x in concat.inputs if len(x.shape) == 4]
+    saved = sum(9 * depth * (pixels - area) for depth, area in maps)
+    if saved < _TAPS_SAVING_PER_RESULT * pixels or saved * filters < _TAPS_SAVING:
+        raise Refusal("it would save too few multiplications to pay for more kernels")
+    if (
+        sum(9 * filters * area for _, area in maps if area != pixels)
+        > (channels - filters) * pixels
+    ):
+        raise Refusal("its taps would take more memory than the concatenation")
+    return f"it saves {saved / (9 * channels * pixels):.0%} of the Conv's multiplications"
+
+
 def _pad(match: Match) -> str:
     if match.plugin.attributes["mode"] == "constant":
         raise Refusal("TensorRT fuses constant padding into its neighbours")
@@ -72,6 +92,7 @@ def _grid_sample(match: Match) -> str:
 _BY_RULE: dict[str, Callable[[Match], str]] = {
     "resize": _resize,
     "resize_concat": _resize_concat,
+    "resize_conv": _resize_conv,
     "pad": _pad,
     "grid_sample": _grid_sample,
 }

@@ -1,6 +1,6 @@
 """Fusions of a plugin with its neighbours."""
 
-from onnx_patch.fusions import epilogues, resize_add, resize_argmax, resize_concat
+from onnx_patch.fusions import epilogues, resize_add, resize_argmax, resize_concat, resize_conv
 from onnx_patch.rule import Rule
 
 RULES: tuple[Rule, ...] = (
@@ -8,4 +8,5 @@ RULES: tuple[Rule, ...] = (
     resize_add.RULE,
     resize_argmax.RULE,
     resize_concat.RULE,
+    resize_conv.RULE,
 )

@@ -1,4 +1,4 @@
-"""What follows a correlation or a deformable convolution, done as its result is stored."""
+"""Activations and other small steps after a plugin, done as its result is stored."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from onnx_patch.patterns.walking import either_order, permutation
 from onnx_patch.plugin import Deferred, Input, Plugin, deferred_constant
 from onnx_patch.rule import Match, Rule
 
+_TAKE_ACTIVATIONS = ("GraftCorrelation", "GraftDeformConv", "GraftResizeTaps")
 _OTHER_LAYOUT = {"NCHW": ((0, 2, 3, 1), "NHWC"), "NHWC": ((0, 3, 1, 2), "NCHW")}
 
 
@@ -23,7 +24,7 @@ def _unactivated(graph: Graph, tensor: Tensor, *ops: str) -> tuple[Node, Plugin]
 
 @on_well_formed
 def _check_activation(graph: Graph, node: Node) -> Match | None:
-    found = _unactivated(graph, node.inputs[0], "GraftCorrelation", "GraftDeformConv")
+    found = _unactivated(graph, node.inputs[0], *_TAKE_ACTIVATIONS)
     if not found:
         return None
     require_private(graph, node.inputs[0])

@@ -12,7 +12,15 @@ from onnx_patch.faults import tensorrt_fault
 from onnx_patch.graph import Graph
 from onnx_patch.importing import import_model
 from onnx_patch.ir import Node
-from onnx_patch.lowering import correlation, deform_conv, grid_sample, pad, resize, window_attention
+from onnx_patch.lowering import (
+    correlation,
+    deform_conv,
+    grid_sample,
+    pad,
+    resize,
+    resize_taps,
+    window_attention,
+)
 from onnx_patch.lowering.opsets import raise_opset
 from onnx_patch.lowering.values import Job, Value
 from onnx_patch.operators import is_foreign, normalise
@@ -36,6 +44,7 @@ _LOWERINGS: dict[str, tuple[Callable[[Job], list[Value]], int]] = {
     "GraftCorrelationGrad": (correlation.correlation_grad, 11),
     "GraftDeformConv": (deform_conv.deform_conv, 16),
     "GraftDeformConvGrad": (deform_conv.deform_conv_grad, 16),
+    "GraftResizeTaps": (resize_taps.resize_taps, 11),
     "GraftWindowAttention": (window_attention.window_attention, 11),
 }
 

@@ -14,6 +14,7 @@ from onnx_patch.operators import (
     grid_sample,
     pad,
     resize,
+    resize_taps,
     window_attention,
 )
 from onnx_patch.operators.checks import Output
@@ -67,6 +68,7 @@ _SIGNATURES: dict[str, tuple[range, Callable[[Plugin], list[Output]]]] = {
     "GraftCorrelationGrad": (range(3, 4), correlation.gradient_outputs),
     "GraftDeformConv": (range(3, 4), deform_conv.deform_conv_outputs),
     "GraftDeformConvGrad": (range(4, 5), deform_conv.gradient_outputs),
+    "GraftResizeTaps": (range(2, 9), resize_taps.taps_outputs),
     "GraftWindowAttention": (range(3, 4), window_attention.attention_outputs),
 }
 

@@ -53,6 +53,9 @@ CASES = {
     "GraftDeformConvGrad": Case(
         {**DEFORM, "optional_inputs": "mask"}, [IMAGE, WEIGHT, OFFSET, CONVOLVED, MASK]
     ),
+    "GraftResizeTaps": Case(
+        {"align_corners": 1, "activation": "relu"}, [IMAGE, (2, 108, 4, 5), (2, 108, 2, 2)]
+    ),
     "GraftWindowAttention": Case(
         {"window": [3, 2], "shift": [1, 1], "scale": 0.25}, [(2, 4, 5, 192), (4, 2, 6, 6), (192,)]
     ),

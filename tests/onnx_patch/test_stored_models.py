@@ -19,7 +19,7 @@ PLUGINS = [
     f"Graft{operator}{suffix}"
     for operator in ("Resize", "Pad", "GridSample", "Resampler", "Correlation", "DeformConv")
     for suffix in ("", "Grad")
-] + ["GraftResizeArgMax", "GraftResizeConcat", "GraftWindowAttention"]
+] + ["GraftResizeArgMax", "GraftResizeConcat", "GraftResizeTaps", "GraftWindowAttention"]
 
 
 @pytest.mark.parametrize("plugin", PLUGINS)

@@ -1,0 +1,88 @@
+"""A 3x3 Conv of concatenated, enlarged maps, with its products taken before the enlarging.
+
+Mixing channels commutes with resizing. So each small map goes through a 1x1 Conv that gives the
+nine taps' results, and the plugin enlarges, shifts and sums them. A map that is enlarged s times
+then costs 1/s^2 of the multiplications, and the concatenation is never stored.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx_patch.dims import is_static
+from onnx_patch.fusions.sources import plugin_behind, require_private
+from onnx_patch.graph import Graph
+from onnx_patch.ir import Array, Node, Tensor
+from onnx_patch.operators.resize_taps import TAPS
+from onnx_patch.patterns.validity import on_well_formed
+from onnx_patch.plugin import Deferred, Input, Plugin, materialise
+from onnx_patch.rule import Match, Rule
+
+_ALIGN_CORNERS = {"half_pixel": 0, "pytorch_half_pixel": 0, "align_corners": 1}
+
+
+@on_well_formed
+def _check(graph: Graph, conv: Node) -> Match | None:
+    joined, output = conv.inputs[0], conv.outputs[0]
+    found = plugin_behind(graph, joined, "GraftResizeConcat")
+    if not found or not _is_plain_3x3(graph, conv) or not is_static((joined.shape or (None,))[1:]):
+        return None
+    concat, resize = found
+    coordinates = resize.attributes.get("coordinate_transformation_mode", "half_pixel")
+    if resize.attributes.get("mode") != "linear" or coordinates not in _ALIGN_CORNERS:
+        return None
+    height, width = joined.shape[2:]
+    if min(height, width) < 2 or not all(
+        is_static((x.shape or (None,))[1:]) for x in resize.inputs
+    ):
+        return None
+
+    weight = np.asarray(graph.constant(conv.inputs[1]))
+    ends = np.cumsum([x.shape[1] for x in resize.inputs])
+    whole, small = [], []
+    for x, part in zip(resize.inputs, np.split(weight, ends[:-1], axis=1), strict=True):
+        (whole if tuple(x.shape[2:]) == (height, width) else small).append((x, part))
+    if not whole or not small or ends[-1] != weight.shape[1]:
+        return None
+    require_private(graph, joined)
+
+    inputs = (_base(graph, conv, whole), *(_taps(graph, x, part) for x, part in small))
+    plugin = Plugin("GraftResizeTaps", inputs, {"align_corners": _ALIGN_CORNERS[coordinates]})
+    return Match(plugin, [concat, conv], [output])
+
+
+def _is_plain_3x3(graph: Graph, conv: Node) -> bool:
+    usual = {"strides": [1, 1], "dilations": [1, 1], "group": 1, "auto_pad": "NOTSET"}
+    return (
+        graph.is_constant(conv.inputs[1])
+        and tuple(conv.inputs[1].shape[2:]) == (3, 3)
+        and conv.attrs.get("pads") == [1, 1, 1, 1]
+        and all(conv.attrs.get(name, value) == value for name, value in usual.items())
+    )
+
+
+def _base(graph: Graph, conv: Node, parts: list[tuple[Input, Array]]) -> Deferred:
+    """The Conv, with its bias, of the maps that have the full size already."""
+
+    def build() -> Tensor:
+        maps = [materialise(x) for x, _ in parts]
+        x = graph.add("Concat", maps, axis=1) if len(maps) > 1 else maps[0]
+        weight = np.ascontiguousarray(np.concatenate([part for _, part in parts], axis=1))
+        return graph.add("Conv", [x, graph.add_constant(weight), *conv.inputs[2:]], **conv.attrs)
+
+    return Deferred(conv.outputs[0].dtype, conv.outputs[0].shape, build)
+
+
+def _taps(graph: Graph, x: Input, weight: Array) -> Deferred:
+    outputs, inputs = weight.shape[:2]
+
+    def build() -> Tensor:
+        by_tap = weight.transpose(2, 3, 0, 1).reshape(TAPS * outputs, inputs, 1, 1)
+        pointwise = graph.add_constant(np.ascontiguousarray(by_tap))
+        return graph.add("Conv", [materialise(x), pointwise], kernel_shape=[1, 1])
+
+    assert x.shape is not None
+    return Deferred(x.dtype, (x.shape[0], TAPS * outputs, *x.shape[2:]), build)
+
+
+RULE = Rule("resize_conv", ("Conv",), _check)
