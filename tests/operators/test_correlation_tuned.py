@@ -22,7 +22,9 @@ ANY_LAYOUT = [*LAYOUTS, "unaligned"]
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seed_or_skip():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("Turing leaves some of these cases to the generic path")
     torch.manual_seed(0)
 
 
@@ -94,6 +96,15 @@ def problems(draw):
 def test_random_problems(dtype, problem, layout, cost_layout):
     shape, attributes = problem
     compare_both_ways(shape, dtype, attributes, layout, cost_layout)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("layout", ["linear", "padded"])
+@pytest.mark.parametrize("attributes", [PWC, FLOWNET])
+@pytest.mark.parametrize("kernel_size", [3, 5])
+def test_windows(dtype, layout, attributes, kernel_size):
+    a, b = (random((2, 70, 9, 24), dtype, layout) for _ in range(2))
+    compare("GraftCorrelation", [a, b], {**attributes, "kernel_size": kernel_size})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

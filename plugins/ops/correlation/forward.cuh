@@ -6,14 +6,17 @@
 #include "ops/correlation/tile.cuh"
 
 // The forward kernel, around a core that does the arithmetic. A block keeps the costs of one tile,
-// for Core::kShifts vertical displacements, in registers while the channels stream past.
+// for Core::kShifts vertical displacements, in registers while the channels stream past, once
+// for each pixel of the window.
 namespace trtgraft::correlation {
 
 struct ForwardPlan {
   Grid grid;
   Image a, b, costs;
   CostLayout layout;
-  int radius, span, origin;
+  int radius, span, origin, kernel_size;
+  // Of channels, over all the pixels of a window.
+  int chunks;
   float scale;
   Activation activation;
   bool bfloat;
@@ -152,12 +155,13 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kResidentBlocks)
   block.place = plan.grid.place(blockIdx.x, Core::kRows, Core::kColumns, block.first_shift);
   block.first_shift *= Core::kShifts;
   block.shifts = min(Core::kShifts, plan.span - block.first_shift);
-  const Place in_a{block.place.n, block.place.y + plan.origin, block.place.x + plan.origin};
-  const Place in_b{in_a.n, in_a.y + (block.first_shift - plan.radius) * plan.grid.row_step(),
-                   in_a.x - Core::kReach * plan.grid.column_step()};
+  const int top = block.place.y + plan.origin, left = block.place.x + plan.origin;
+  const int down = (block.first_shift - plan.radius) * plan.grid.row_step();
 
   Core core;
-  const int chunks = divide_up(plan.a.channels, Core::kChannels);
+  const int chunks = plan.chunks;
+  Place in_a{block.place.n, top, left};
+  int channel = 0;
   T* stage = shared_memory<T>();
   for (int next = 0; next < chunks + Core::kStages; ++next) {
     if (next >= Core::kStages) {
@@ -167,11 +171,16 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kResidentBlocks)
       if (next < chunks) __syncthreads();
     }
     if (next < chunks) {
-      const int channel = next * Core::kChannels;
+      const Place in_b{in_a.n, in_a.y + down, in_a.x - Core::kReach * plan.grid.column_step()};
       load_tile<typename Core::TileA, Core::kRows, Core::kThreads>(
           stage, {plan.a, plan.grid, in_a, channel});
       load_tile<typename Core::TileB, S::kRowsOfB, Core::kThreads>(
           stage + S::kStartOfB, {plan.b, plan.grid, in_b, channel});
+      channel += Core::kChannels;
+      if (channel >= plan.a.channels) {
+        channel = 0;
+        if (++in_a.x == left + plan.kernel_size) in_a = {in_a.n, in_a.y + 1, left};
+      }
     }
     commit_copies();
     stage = shared_memory<T>() + (next + 1) % Core::kStages * S::kSize;
@@ -191,19 +200,23 @@ Status launch_forward(const Call& call, const Geometry& g, const char* name, Lau
   constexpr bool kPlanar = Core::TileA::kPlanar;
   ForwardPlan plan;
   plan.grid = forward_grid<Core>(g);
-  plan.a = image_to_read(g.a, kPlanar, plan.grid, g.origin());
-  plan.b = image_to_read(g.b, kPlanar, plan.grid, g.origin() - Core::kReach);
+  // A window's second column starts one further on.
+  const bool windows = g.kernel_size > 1;
+  plan.a = image_to_read(g.a, kPlanar, plan.grid, windows ? 1 : g.origin());
+  plan.b = image_to_read(g.b, kPlanar, plan.grid, windows ? 1 : g.origin() - Core::kReach);
   plan.costs = image_to_write(g.costs, is_planar(g.costs), plan.grid);
   plan.layout = CostLayout(g.costs, plan.grid, Core::kRows, Core::kColumns,
                            std::min(Core::kShifts, g.span()) * g.span());
   plan.radius = g.radius();
   plan.span = g.span();
   plan.origin = g.origin();
+  plan.kernel_size = g.kernel_size;
+  plan.chunks = g.kernel_size * g.kernel_size * divide_up(plan.a.channels, Core::kChannels);
   plan.scale = 1 / g.divisor<float>();
   plan.activation = g.activation;
   plan.bfloat = g.a.type == DType::kBFloat16;
 
-  const int stages = std::min(Core::kStages, divide_up(plan.a.channels, Core::kChannels));
+  const int stages = std::min(Core::kStages, plan.chunks);
   const size_t elements = std::max(stages * Stage<Core>::kSize, plan.layout.size);
   launched.kernel = name;
   return launch_tiles(forward_kernel<Core>, plan, Core::kThreads,

@@ -35,14 +35,15 @@ template <typename A>
 GRAFT_HD A gather_gradient(const Geometry& g, bool of_b, const Index& at) {
   const Tensor& other = of_b ? g.a : g.b;
   const int span = g.span(), radius = g.radius();
+  const auto steps = [&](int64_t length) { return g.stride1 == 1 ? length : length / g.stride1; };
   // The outputs whose windows cover a position of `a` are [first(...), last(...)].
   const auto first = [&](int64_t position) {
     const int64_t low = position - g.origin() - g.kernel_size + 1;
-    return low <= 0 ? 0 : (low + g.stride1 - 1) / g.stride1;
+    return low <= 0 ? 0 : steps(low + g.stride1 - 1);
   };
   const auto last = [&](int64_t position, int64_t count) {
-    const int64_t high = position - g.origin();
-    return high < 0 ? -1 : (high / g.stride1 < count ? high / g.stride1 : count - 1);
+    const int64_t high = position < g.origin() ? -1 : steps(position - g.origin());
+    return high < count ? high : count - 1;
   };
   A sum = 0;
   for (int p = 0; p < span; ++p) {

@@ -8,6 +8,8 @@ namespace {
 
 // Leaves an int room for a tile's overhang.
 constexpr int64_t kMaxExtent = int64_t{1} << 30;
+// Beyond it, tiles would lie mostly outside the image.
+constexpr int kMaxStep = 8;
 
 bool fits_an_image(const Tensor& tensor) {
   if (!tensor.present()) return true;
@@ -55,7 +57,10 @@ int widest_planar_access(const Tensor& tensor, const Grid& grid, int shift) {
 
 bool can_tile(const Geometry& g) {
   const auto tensors = {&g.a, &g.b, &g.costs, &g.grad_a, &g.grad_b};
-  return g.kernel_size == 1 && g.stride1 == 1 && g.radius() <= kWideRadius &&
+  const bool window_fits = g.grad_a.present()
+                               ? g.kernel_size == 1
+                               : g.channels() <= kMaxExtent / (g.kernel_size * g.kernel_size);
+  return window_fits && g.stride1 == 1 && g.stride2 <= kMaxStep && g.radius() <= kWideRadius &&
          g.a.type != DType::kFloat64 &&
          std::all_of(tensors.begin(), tensors.end(), [](auto* t) { return fits_an_image(*t); });
 }
