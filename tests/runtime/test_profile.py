@@ -116,6 +116,12 @@ def test_the_note_fits_in_an_engine_name():
     assert len(name) < 4096 and read_note(name).options["plugins"] == "auto"
 
 
+def test_a_long_keep_list_leaves_the_note_first():
+    options = BuildOptions(precision="fp16", keep=[f"/node/{index}" for index in range(500)])
+    note = read_note(write_note(model(a=("batch", 3)), options))
+    assert note.options["precision"] == "fp16" and note.shapes == {"a": ("batch", 3)}
+
+
 @pytest.mark.parametrize("name", ["Unnamed Network 0", "trtgraft [", "trtgraft 3"])
 def test_another_name_is_no_note(name):
     assert read_note(name).options is None

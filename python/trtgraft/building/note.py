@@ -37,14 +37,21 @@ def write_note(model: onnx.ModelProto, options: BuildOptions) -> str:
     values = [*fed_inputs(model.graph), *model.graph.output]
     dtypes = {value.name: str(declared_dtype(value)) for value in values}
     shapes = {value.name: declared_shape(value) or () for value in values}
-    parts = {
+    parts: dict[str, dict[str, Any]] = {
         "dtypes": {name: dtype for name, dtype in dtypes.items() if dtype in _NARROWED},
         "options": recorded_options(options),
         "shapes": {n: s for n, s in shapes.items() if any(isinstance(a, str) for a in s)},
     }
-    while len(text := _PREFIX + json.dumps(parts, separators=(",", ":"))) > _LONGEST_NAME:
+    # When it does not fit, the least needed parts go first.
+    if len(_spelt(parts)) > _LONGEST_NAME:
+        del parts["options"]["keep"]
+    while len(_spelt(parts)) > _LONGEST_NAME:
         parts.popitem()
-    return text
+    return _spelt(parts)
+
+
+def _spelt(parts: dict[str, Any]) -> str:
+    return _PREFIX + json.dumps(parts, separators=(",", ":"))
 
 
 def read_note(name: str) -> Note:
