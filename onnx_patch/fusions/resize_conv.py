@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx_patch.dims import is_static
 from onnx_patch.fusions.sources import plugin_behind, require_private
 from onnx_patch.graph import Graph
 from onnx_patch.ir import Array, Node, Tensor
@@ -25,23 +24,22 @@ _ALIGN_CORNERS = {"half_pixel": 0, "pytorch_half_pixel": 0, "align_corners": 1}
 def _check(graph: Graph, conv: Node) -> Match | None:
     joined, output = conv.inputs[0], conv.outputs[0]
     found = plugin_behind(graph, joined, "GraftResizeConcat")
-    if not found or not _is_plain_3x3(graph, conv) or not is_static((joined.shape or (None,))[1:]):
+    if not found or not _is_plain_3x3(graph, conv):
         return None
     concat, resize = found
     coordinates = resize.attributes.get("coordinate_transformation_mode", "half_pixel")
     if resize.attributes.get("mode") != "linear" or coordinates not in _ALIGN_CORNERS:
         return None
-    height, width = joined.shape[2:]
-    if min(height, width) < 2 or not all(
-        is_static((x.shape or (None,))[1:]) for x in resize.inputs
-    ):
+    full, *images = (_image(x) for x in (joined, *resize.inputs))
+    # pytorch_half_pixel is half_pixel except on an axis of one pixel.
+    if not full or not all(images) or min(full[1:]) < 2:
         return None
 
     weight = np.asarray(graph.constant(conv.inputs[1]))
-    ends = np.cumsum([x.shape[1] for x in resize.inputs])
-    whole, small = [], []
-    for x, part in zip(resize.inputs, np.split(weight, ends[:-1], axis=1), strict=True):
-        (whole if tuple(x.shape[2:]) == (height, width) else small).append((x, part))
+    ends = np.cumsum([image[0] for image in images])
+    parts = list(zip(resize.inputs, np.split(weight, ends[:-1], axis=1), strict=True))
+    whole = [(x, part) for x, part in parts if _image(x)[1:] == full[1:]]
+    small = [(x, part) for x, part in parts if _image(x)[1:] != full[1:]]
     if not whole or not small or ends[-1] != weight.shape[1]:
         return None
     require_private(graph, joined)
@@ -49,6 +47,12 @@ def _check(graph: Graph, conv: Node) -> Match | None:
     inputs = (_base(graph, conv, whole), *(_taps(graph, x, part) for x, part in small))
     plugin = Plugin("GraftResizeTaps", inputs, {"align_corners": _ALIGN_CORNERS[coordinates]})
     return Match(plugin, [concat, conv], [output])
+
+
+def _image(x: Input) -> tuple[int, ...]:
+    """Channels, height and width, or nothing unless all are static."""
+    extents = tuple(dim for dim in (x.shape or ())[1:] if isinstance(dim, int))
+    return extents if len(extents) == 3 else ()
 
 
 def _is_plain_3x3(graph: Graph, conv: Node) -> bool:
