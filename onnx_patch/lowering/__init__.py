@@ -107,6 +107,8 @@ def _onnxruntime_lacks(plugin: Plugin) -> bool:
 
 def _lower_node(node: Node, job: Job) -> None:
     outputs = list(node.outputs)
+    if any(tensor.dtype is not None and tensor.dtype.kind == "O" for tensor in node.inputs):
+        raise node.error("it cannot be lowered: its input holds strings")
     try:
         results = _LOWERINGS[job.plugin.op][0](job)
     except ModelError as error:
