@@ -3,7 +3,7 @@
 import pytest
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("torchvision")
+torchvision = pytest.importorskip("torchvision")
 
 from hypothesis import given, settings  # noqa: E402
 from hypothesis import strategies as st  # noqa: E402
@@ -151,6 +151,26 @@ def test_forward_workspace_is_at_most_input_and_weights(name):
 def test_channels_last_with_ohwi_weights_needs_no_workspace():
     layer = MODELS["CenterNet 16"]
     assert workspace_size(*layer.forward_call(tensors_of(layer, "fp16"), "padded")) == 0
+
+
+def peak_bytes(work):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("layer", [Layer((8, 256, 64, 64), 256), MODELS["16 offset groups"]])
+def test_backward_needs_less_memory_than_torchvision(layer, precision):
+    tensors = tensors_of(layer, precision)
+    call = layer.backward_call(tensors)
+    ours = peak_bytes(lambda: launch(*call))
+    leaves = [tensors[name].requires_grad_() for name in ("x", "offset", "weight", "bias", "mask")]
+    y = torchvision.ops.deform_conv2d(*leaves[:4], padding=1, mask=leaves[4])
+    theirs = peak_bytes(lambda: torch.autograd.grad(y, leaves, tensors["grad"]))
+    print(f"{layer.shape} {precision}: {ours >> 20} MiB, and torchvision {theirs >> 20} MiB")
+    assert ours <= theirs
 
 
 @pytest.mark.slow
