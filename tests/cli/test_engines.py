@@ -83,7 +83,8 @@ def test_run(built, folder, inputs):
 @pytest.mark.parametrize("damage", ["cut short", "another version"])
 def test_an_engine_that_does_not_open(damage, built, folder):
     plan = built[1].read_bytes()
-    spoilt = plan[: len(plan) // 2] if damage == "cut short" else plan[:8] + b"\x01" + plan[9:]
+    # The ninth byte is the version of the format.
+    spoilt = plan[: len(plan) // 2] if damage == "cut short" else plan[:8] + b"\x63" + plan[9:]
     (folder / "bad.engine").write_bytes(spoilt)
     outcome = run_cli("bench", folder / "bad.engine")
     assert outcome.status == 2
