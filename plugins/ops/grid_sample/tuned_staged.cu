@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstdlib>
 
 #include "ops/grid_sample/tuned.cuh"
 
@@ -16,12 +15,18 @@ namespace {
 // A thread copies the window in strips of this many adjacent pixels.
 constexpr int kStrip = 4;
 
-template <int Width, int Height, int Threads, int Strips, int Blocks>
+// Kept as plain words: splitting them into elements any earlier would wait for the load.
+template <typename T>
+using Strip = Word<kStrip * sizeof(T)>;
+
+// One block fills a multiprocessor. 16-bit data needs more arithmetic per byte, so more threads.
+template <typename T>
 struct Policy {
-  static constexpr int kWidth = Width, kHeight = Height, kThreads = Threads, kStrips = Strips;
-  static constexpr int kBlocksPerMultiprocessor = Blocks;
+  static constexpr int kWidth = 64, kHeight = 32;
+  static constexpr int kThreads = sizeof(T) == 2 ? 1024 : 512;
   // The largest window. A tile whose points spread further gathers from global memory.
-  static constexpr int kCells = kThreads * kStrips * kStrip;
+  static constexpr int kCells = 4096;
+  static constexpr int kStrips = kCells / kStrip / kThreads;
   static constexpr int kPoints = kWidth * kHeight / kThreads;
   static constexpr int kRowStep = kThreads / kWidth;
 };
@@ -96,7 +101,9 @@ __device__ Corners find_corners(const Taps& x, const Taps& y, const Window& wind
 // Turns channels of pixels into pixels of channels. Neighbouring lanes store their cells in
 // different orders, so that eight of them cover all banks.
 template <typename T>
-__device__ void store_strip(uint4* cells, const Pack<T, kStrip> (&channels)[kFullPack<T>]) {
+__device__ void store_strip(uint4* cells, const Strip<T> (&strips)[kFullPack<T>]) {
+  Pack<T, kStrip> channels[kFullPack<T>];
+  memcpy(channels, strips, sizeof(channels));
   uint4 pixels[kStrip];
 #pragma unroll
   for (int i = 0; i < kStrip; ++i) {
@@ -136,8 +143,8 @@ __device__ Pack<T, kFullPack<T>> blend(const uint4* cells, const Corners& corner
   return round_pack<T>(sums);
 }
 
-template <typename T, typename P>
-__global__ void __launch_bounds__(P::kThreads, P::kBlocksPerMultiprocessor)
+template <typename T, typename P = Policy<T>>
+__global__ void __launch_bounds__(P::kThreads, 1)
     staged_kernel(const __grid_constant__ Problem p, Divisor tile_columns, Divisor tile_rows,
                   int block_channels) {
   constexpr int kDepth = kFullPack<T>;
@@ -211,15 +218,15 @@ __global__ void __launch_bounds__(P::kThreads, P::kBlocksPerMultiprocessor)
         row < height && left < width ? (window.top + row) * p.size[0] + window.left + left : -1;
   }
   // The next channels travel while the present ones are blended.
-  Pack<T, kStrip> strips[P::kStrips][kDepth];
+  Strip<T> strips[P::kStrips][kDepth] = {};
   const auto fetch = [&](int c) {
 #pragma unroll
     for (int i = 0; i < P::kStrips; ++i) {
 #pragma unroll
       for (int j = 0; j < kDepth; ++j) {
-        strips[i][j] = offsets[i] >= 0 && c + j < end
-                           ? load_pack<kStrip>(from + (offsets[i] + j * from_step))
-                           : zero_pack<T, kStrip>();
+        if (offsets[i] < 0 || c + j >= end) continue;
+        strips[i][j] =
+            __ldg(reinterpret_cast<const Strip<T>*>(from + (offsets[i] + j * from_step)));
       }
     }
     from += kDepth * from_step;
@@ -233,7 +240,8 @@ __global__ void __launch_bounds__(P::kThreads, P::kBlocksPerMultiprocessor)
   for (int c = begin; c < end; c += kDepth, to += kDepth * to_step) {
 #pragma unroll
     for (int i = 0; i < P::kStrips; ++i) {
-      if (offsets[i] >= 0) store_strip(cells + (threadIdx.x + i * P::kThreads) * kStrip, strips[i]);
+      if (offsets[i] >= 0)
+        store_strip<T>(cells + (threadIdx.x + i * P::kThreads) * kStrip, strips[i]);
     }
     fetch(c + kDepth);
     __syncthreads();
@@ -243,15 +251,16 @@ __global__ void __launch_bounds__(P::kThreads, P::kBlocksPerMultiprocessor)
       const Pack<T, kDepth> result = blend<T>(cells, corners[i]);
 #pragma unroll
       for (int j = 0; j < kDepth; ++j) {
-        if (c + j < end) to[i * P::kRowStep * p.columns + j * to_step] = result.item[j];
+        // Streaming stores leave the cache to the borders that neighbouring windows share.
+        if (c + j < end) __stcs(to + (i * P::kRowStep * p.columns + j * to_step), result.item[j]);
       }
     }
     __syncthreads();
   }
 }
 
-template <typename T, typename P>
-Status launch(const Call& call, const Problem& p, int waves) {
+template <typename T, typename P = Policy<T>>
+Status launch(const Call& call, const Problem& p) {
   constexpr int kBytes = (P::kCells + 1) * sizeof(uint4);
   const DeviceFacts device = device_facts();
   if (kBytes + static_cast<int>(sizeof(Window)) > device.shared_bytes) return Status::declined();
@@ -259,9 +268,8 @@ Status launch(const Call& call, const Problem& p, int waves) {
       tile_rows(divide_up(p.rows, P::kHeight));
   const int tiles =
       p.points / p.points_per_image.value() * tile_columns.value() * tile_rows.value();
-  const int resident = device.multiprocessors * P::kBlocksPerMultiprocessor;
   const int channels =
-      channels_per_block(p.channels, kFullPack<T>, tiles, waves * resident * 9 / 10);
+      channels_per_block(p.channels, kFullPack<T>, tiles, device.multiprocessors * 9 / 10);
   GRAFT_TRY(allow_shared_memory(staged_kernel<T, P>, kBytes));
   staged_kernel<T, P>
       <<<dim3(tiles, divide_up(p.channels, channels)), P::kThreads, kBytes, call.stream>>>(
@@ -284,22 +292,7 @@ Status run_staged(const Call& call, const Problem& p, DType type, Launched& laun
                      int64_t{p.points} * p.channels >= 1 << 21;
   if (!planar(p.x) || !planar(p.y) || !whole_strips || !large) return Status::declined();
   launched = {"grid_sample_staged"};
-  return with_tuned_type(type, [&](auto zero) {
-    using T = decltype(zero);
-#ifdef GRAFT_SWEEP
-    const int variant = std::atoi(std::getenv("VARIANT")), waves = std::atoi(std::getenv("WAVES"));
-    if constexpr (!std::is_same_v<T, __nv_bfloat16>) {
-      if (variant == 0) return Status::declined();
-      if (variant == 1) return launch<T, Policy<64, 32, 512, 3, 1>>(call, p, waves);
-      if (variant == 2) return launch<T, Policy<32, 32, 256, 3, 2>>(call, p, waves);
-      if (variant == 3) return launch<T, Policy<64, 32, 512, 2, 1>>(call, p, waves);
-      if (variant == 4) return launch<T, Policy<64, 16, 256, 3, 2>>(call, p, waves);
-      if (variant == 5) return launch<T, Policy<64, 32, 1024, 1, 1>>(call, p, waves);
-      if (variant == 6) return launch<T, Policy<128, 16, 512, 3, 1>>(call, p, waves);
-    }
-#endif
-    return launch<T, Policy<32, 32, 256, 3, 2>>(call, p, 1);
-  });
+  return with_tuned_type(type, [&](auto zero) { return launch<decltype(zero)>(call, p); });
 }
 
 }  // namespace trtgraft::grid_sample
