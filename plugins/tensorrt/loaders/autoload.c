@@ -44,6 +44,8 @@ __attribute__((constructor)) static void register_on_load(void) {
     fprintf(stderr, "trtgraft: the plugins are not registered: %s\n", trtgraft_last_error());
   } else if (dlopen("libtensorrt_rtx.so.1", RTLD_LAZY | RTLD_NOLOAD)) {
     /* See rtx_alias in CMakeLists.txt. */
-    dlopen("$ORIGIN/rtx/libtensorrt_rtx.so", RTLD_LAZY);
+    if (!dlopen("$ORIGIN/rtx/libtensorrt_rtx.so", RTLD_LAZY)) {
+      fprintf(stderr, "trtgraft: %s\n", dlerror());
+    }
   }
 }
