@@ -27,6 +27,7 @@ SMALL = {
     "offset groups of 16": Layer((1, 96, 5, 7), 24, offset_group=6),
     "offset groups of 6": Layer((1, 96, 5, 7), 24, offset_group=16),
     "odd channels": Layer((2, 18, 5, 7), 14, group=2, offset_group=3, bias=False, mask=False),
+    "groups that cut offset groups": Layer((1, 36, 5, 7), 16, group=4, offset_group=9),
     "many pixels": Layer((2, 64, 64, 65), 128, (1, 2)),
     "many outputs": Layer((1, 64, 64, 65), 500, (1, 2)),
 }

@@ -20,7 +20,7 @@ class InputTeam : GradBlock<T> {
     step_ = kGradTeam >> lanes_log2;
     channel_ = (Block::thread() - (top_ << lanes_log2)) * N;
     active_ = channel_ < block.channels;
-    group_ = block.offset_group(active_ ? channel_ : 0) - block.offset_group(0);
+    group_ = block.offset_group(min(channel_, block.channels - 1)) - block.offset_group(0);
     const bool one_group = block.offset_group(0) == block.offset_group(block.channels - 1);
     const int group_bounds = (s.offset_group_channels.value() | block.first_channel) / N;
     const int bounds = kWarp | 1 << lanes_log2 | (one_group ? 0 : group_bounds);
