@@ -41,6 +41,11 @@ def tensorrt_fault(graph: Graph, node: Node, plugin: Plugin) -> str | None:
             return "TensorRT cannot sample 5-D data"
         if node.attrs.get("mode") in ("linear", "cubic"):
             return f"TensorRT runs mode '{node.attrs['mode']}' as nearest, with no warning"
+        if (
+            node.attrs.get("mode") == "bicubic"
+            and node.attrs.get("padding_mode", "zeros") != "zeros"
+        ):
+            return "TensorRT 8.6 pads bicubic samples wrongly, with no warning"
     return None
 
 
@@ -71,7 +76,8 @@ def resize_fault(plugin: Plugin) -> str | None:
     if shape is not None and any(a < len(shape) - limit for a in resize.changed_axes(plugin)):
         return f"TensorRT resizes only the last {limit} axes in {mode} mode"
     if coordinates != "align_corners" and has_fractional_extent(plugin):
-        return "TensorRT takes coordinates from the rounded output size, not from the scales"
+        # 8.6 follows the scales, but TensorRT's guide says otherwise and later ones are untested.
+        return "TensorRT may take coordinates from the rounded output size, not from the scales"
     return None
 
 

@@ -46,7 +46,7 @@ def decide(policy: str, graph: Graph, rule: str, match: Match) -> str:
 def _resize(match: Match) -> str:
     shape = match.outputs[0].shape
     if match.plugin.attributes["mode"] == "nearest":
-        raise Refusal("TensorRT's nearest resize is a plain copy that it can fuse")
+        raise Refusal("the plugin's nearest resize is faster alone, but unmeasured inside models")
     if shape is None or len(shape) != 4:
         raise Refusal("the plugin is faster only on 4-D data")
     if "scales" in match.plugin.optional or len(match.plugin.attributes["axes"]) > 3:
@@ -59,7 +59,7 @@ def _resize(match: Match) -> str:
 
 def _resize_concat(match: Match) -> str:
     if match.plugin.attributes["mode"] == "nearest":
-        raise Refusal("TensorRT's nearest resize is a plain copy that it can fuse")
+        raise Refusal("the plugin's nearest resize is faster alone, but unmeasured inside models")
     return "the plugin interpolates straight into the Concat's result"
 
 

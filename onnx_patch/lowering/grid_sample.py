@@ -32,7 +32,8 @@ def grid_sample(job: Job) -> list[Value]:
     grid = grid.cast(data.dtype)
     mode, opset = job.get("mode", "linear"), job.graph.opset
     if job.for_tensorrt:
-        has_node = x.rank == 4 and (mode != "cubic" or opset < 20)
+        right_cubic = opset < 20 and job.get("padding_mode", "zeros") == "zeros"
+        has_node = x.rank == 4 and (mode != "cubic" or right_cubic)
     else:
         has_node = x.rank == 4 or (opset >= 20 and mode != "cubic")
     if not has_node:

@@ -42,6 +42,7 @@ FAULTY = {
     "wrap": pad(mode="wrap"),
     "negative pads": pad(-1),
     "as nearest": one_node("GridSample", GRID, opset=20, mode="linear"),
+    "pads bicubic": one_node("GridSample", GRID, opset=16, mode="bicubic", padding_mode="border"),
     "5-D": one_node("GridSample", VOLUME, opset=20),
     "no grid_sampler": one_node("grid_sampler", GRID, domain="mmdeploy"),
 }
