@@ -12,7 +12,7 @@ def written():
     for op_type in ("ReduceMean", "ReduceMax", "ReduceL2", "ReduceSum"):
         w.output(w.node(op_type, x, w.constant([1, -1]), keepdims=0))
     w.output(w.node("ReduceMin", x, w.node("Constant", value_ints=[2])))
-    w.output(w.node("ReduceSum", x, noop_with_empty_axes=1))
+    w.output(w.node("ReduceSum", x, w.constant([]), noop_with_empty_axes=1))
     w.output(*w.node("Split", x, axis=3, num_outputs=2, outputs=2))
     w.output(*w.node("Split", w.input("z", (7, 2)), num_outputs=3, outputs=3))
     w.output(w.node("Gelu", x), w.node("Gelu", x, approximate="tanh"), w.node("Mish", x))

@@ -80,6 +80,13 @@ def resize_and_concat(w):
 
 
 @case
+def resize_taps(w):
+    base = w.input("base", ("n", 8, "h2", "w2"))
+    taps = w.input("half", ("n", 72, "h", "w")), w.input("coarse", ("n", 72, 2, 3))
+    return w.plugin("GraftResizeTaps", base, *taps, activation="relu")
+
+
+@case
 def resize_gradient(w):
     return w.plugin("GraftResizeGrad", w.input("grad", DOUBLED), w.input("x", IMAGE), **BILINEAR)
 

@@ -35,7 +35,13 @@ def dynamic_runs(request):
 def test_a_plugin_follows_dynamic_shapes(dynamic_runs, name):
     models, runs, tolerance = dynamic_runs
     for feeds, results in runs:
-        assert_close(results[name], on_cpu(models[name], feeds[name]), tolerance)
+        expected = on_cpu(models[name], feeds[name])
+        if name == "resize_and_argmax":
+            # A weakly typed builder may choose fp32, which parts scores that tie in fp16.
+            exact = on_cpu(written(name).model(), {"x": feeds[name]["x"].astype(np.float32)})
+            (key,) = expected
+            expected[key] = np.where(results[name][key] == exact[key], exact[key], expected[key])
+        assert_close(results[name], expected, tolerance)
 
 
 def test_carriers_work_in_a_static_engine():

@@ -162,8 +162,15 @@ def _configure(
 def _add_profile(
     builder: Any, network: Any, config: Any, profile: Profile, values: Profile
 ) -> None:
-    ranges, needed = builder.create_optimization_profile(), False
-    for tensor in map(network.get_input, range(network.num_inputs)):
+    inputs = list(map(network.get_input, range(network.num_inputs)))
+    outputs = list(map(network.get_output, range(network.num_outputs)))
+    # Outputs count too: 8.6 cannot describe an engine with a data-dependent one and no profile.
+    if not any(-1 in tuple(tensor.shape) for tensor in inputs + outputs) and not any(
+        tensor.is_shape_tensor for tensor in inputs
+    ):
+        return
+    ranges = builder.create_optimization_profile()
+    for tensor in inputs:
         name = tensor.name
         if tensor.is_shape_tensor and name not in values:
             raise InputError(
@@ -173,12 +180,9 @@ def _add_profile(
             )
         if tensor.is_shape_tensor:
             ranges.set_shape_input(name, *map(list, values[name]))
-            needed = True
-        elif -1 in tuple(tensor.shape):
+        else:
             ranges.set_shape(name, *profile[name])
-            needed = True
-    if needed:
-        config.add_optimization_profile(ranges)
+    config.add_optimization_profile(ranges)
 
 
 def _timing_cache_path(host: Host, options: BuildOptions) -> Path | None:

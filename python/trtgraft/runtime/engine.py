@@ -105,7 +105,12 @@ class Engine:
         if hasattr(trt, "TensorFormat") and engine.get_tensor_format(name).name != "LINEAR":
             layout = engine.get_tensor_format(name).name
             raise InputError(f"The engine's {name!r} has the layout {layout}, not a linear one.")
-        extents = tuple(engine.get_tensor_shape(name))
+        try:
+            extents = tuple(engine.get_tensor_shape(name))
+        except ValueError:
+            raise InputError(
+                f"{self.host} cannot tell the shape of the engine's {name!r}."
+            ) from None
         declared = note.shapes.get(name, ())
         names = declared if len(declared) == len(extents) else (None,) * len(extents)
         shape = tuple(
