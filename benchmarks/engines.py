@@ -33,7 +33,7 @@ from trtgraft.hosts import find_host
 
 Shape = tuple[int, ...]
 
-DTYPES = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16)}
+DTYPES: dict[str, np.dtype[Any]] = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16)}
 ENGINES = {"tensorrt": "none", "plugin": "all"}
 # A prime, so that repeating the noise makes no two rows alike.
 NOISE = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
@@ -88,7 +88,7 @@ def resize(shape: Shape, scale: float, mode: str = "linear") -> Workload:
 
 def pad(shape: Shape, mode: str, begins: Shape, ends: Shape) -> Workload:
     padded = tuple(map(sum, zip(shape, begins, ends, strict=True)))
-    inputs = {"x": shape, "pads": np.array(begins + ends)}
+    inputs: dict[str, Any] = {"x": shape, "pads": np.array(begins + ends)}
     return Workload(f"Pad {spelt(shape)} {mode} to {spelt(padded)}", "Pad", inputs, {"mode": mode})
 
 
