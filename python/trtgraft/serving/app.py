@@ -38,7 +38,7 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._is_authorised(scope):
             refusal = RequestError("a valid bearer token is needed", HTTPStatus.UNAUTHORIZED)
-            await send_error(send, refusal)
+            await send_error(scope, send, refusal)
         elif scope["method"] == "POST" and (model := self._by_inference_path.get(scope["path"])):
             await infer(self._models, model, scope, receive, send)
         else:

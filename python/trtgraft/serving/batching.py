@@ -1,7 +1,8 @@
 """Merges requests along their first axis, and finds out whether a model allows it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import timeit
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +16,11 @@ from trtgraft.serving.tensors import Array, Tensors
 _ROWS_WITHOUT_A_PROFILE = 8
 _SAMPLES = 3
 
+# Merging copies every input once more, which from this size on can cost more than it saves.
+_LARGE_BYTES = 1 << 20
+_WORTHWHILE_SPEEDUP = 1.1
+_TIMED_RUNS = 3
+
 # Another batch size may take other kernels, which round differently and so break ties differently.
 _TOLERANCE_OF_LARGEST_VALUE = 2e-3
 _SHARE_OF_INTEGERS_THAT_MAY_DIFFER = 1e-3
@@ -25,10 +31,14 @@ class BatchPlan:
     sizes: range
     """The rows that a batch may have. Empty when requests are never merged."""
     summary: str
+    merges_large: bool = True
 
     @property
     def max_rows(self) -> int:
         return self.sizes[-1] if self.sizes else 0
+
+    def merges(self, feeds: Tensors) -> bool:
+        return bool(self.sizes) and (self.merges_large or not _is_large(feeds))
 
 
 class NotRowwiseError(Exception):
@@ -59,6 +69,29 @@ def plan_batching(session: Session, mode: Batching, max_batch: int | None) -> Ba
     except NotRowwiseError as reason:
         return BatchPlan(range(0), f"no batching: {reason}")
     return BatchPlan(range(least, most + 1), f"batches of up to {most}")
+
+
+def without_slow_merges(session: Session, plan: BatchPlan) -> BatchPlan:
+    """Leaves large requests unmerged, unless a full batch of them is faster on a warm session."""
+    if not plan.sizes:
+        return plan
+    feeds = sample_request(session.inputs, plan.sizes[0])
+    if not _is_large(feeds):
+        return plan
+    batch = [feeds] * (plan.max_rows // plan.sizes[0])
+    apart = len(batch) * _best_seconds(lambda: session.run(feeds))
+    if apart >= _WORTHWHILE_SPEEDUP * _best_seconds(lambda: run_merged(session, batch)):
+        return plan
+    summary = f"{plan.summary}, but not of requests of 1 MiB or more, which gain nothing by it"
+    return replace(plan, summary=summary, merges_large=False)
+
+
+def _is_large(feeds: Tensors) -> bool:
+    return sum(array.nbytes for array in feeds.values()) >= _LARGE_BYTES
+
+
+def _best_seconds(run: Callable[[], object]) -> float:
+    return min(timeit.repeat(run, number=1, repeat=_TIMED_RUNS))
 
 
 def _row_range(session: Session, max_batch: int | None) -> tuple[int, int]:

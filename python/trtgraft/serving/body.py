@@ -8,7 +8,7 @@ import numpy as np
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from trtgraft.serving.connection import READ_REST
+from trtgraft.serving.connection import CONNECTION
 from trtgraft.serving.refusal import RequestError, quoted
 
 _ALIGNMENT = 64
@@ -20,7 +20,7 @@ class Body:
 
     def __init__(self, scope: Scope, limit: int) -> None:
         headers = dict(scope["headers"])
-        self._read_rest = scope[READ_REST]
+        self._read_rest = scope[CONNECTION].read_rest
         self._limit = limit
         self._length = _length_header(headers, "Content-Length")
         self.header_length = _length_header(headers, "Inference-Header-Content-Length")

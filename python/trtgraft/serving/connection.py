@@ -5,19 +5,34 @@ fewer images a second than a GPU can take.
 """
 
 import asyncio
+from typing import cast
 
 import httptools
 from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-READ_REST = "trtgraft.read_rest"
-"""The key in a request's scope for `Connection.read_rest`."""
+from trtgraft.serving.writer import Writer
+
+CONNECTION = "trtgraft.connection"
+"""The key in a request's scope for its `Connection`."""
 
 
 class Connection(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.writer = Writer(transport)
+
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope[READ_REST] = self.read_rest  # type: ignore[literal-required]
+        self.scope[CONNECTION] = self  # type: ignore[literal-required]
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self.cycle.transport = cast(asyncio.Transport, self.writer)
+
+    def is_alone(self) -> bool:
+        """Whether the server has no request but this connection's, on any route."""
+        return len(self.tasks) == 1
 
     async def read_rest(self, target: memoryview) -> None:
         """Fills ``target`` with exactly the part of a Content-Length body that is still to come.

@@ -11,15 +11,15 @@ from starlette.types import Receive, Scope, Send
 
 from trtgraft.errors import InputError, TrtgraftError
 from trtgraft.serving.body import Body
+from trtgraft.serving.connection import CONNECTION
 from trtgraft.serving.models import Loaded, Model, Models
 from trtgraft.serving.protocol import Response
 from trtgraft.serving.refusal import RequestError
+from trtgraft.serving.writer import Part
 
 # Above these, the work leaves the event loop so that other requests keep moving.
 _INLINE_JSON_BYTES = 1 << 16
 _INLINE_JSON_VALUES = 1 << 12
-# Below this, joining the parts of a response costs less than another system call.
-_JOINED_BYTES = 1 << 16
 
 _JSON = (b"content-type", b"application/json")
 _HEADERS_BY_STATUS = {
@@ -40,10 +40,10 @@ async def infer(models: Models, model: Model, scope: Scope, receive: Receive, se
     except Exception as error:
         refusal = _as_refusal(model, error)
         model.metrics.record_failure(refusal.status.value)
-        await send_error(send, refusal)
+        await send_error(scope, send, refusal)
     else:
+        await _send_response(scope, send, response)
         model.metrics.record_success(time.perf_counter() - started)
-        await _send_response(send, response)
 
 
 def require_loaded(model: Model) -> Loaded:
@@ -75,7 +75,7 @@ async def _answer(models: Models, model: Model, scope: Scope, receive: Receive) 
         else:
             request = await asyncio.to_thread(loaded.codec.decode, data, body.header_length)
 
-        results = await loaded.scheduler.submit(request.feeds)
+        results = await loaded.scheduler.submit(request.feeds, alone=scope[CONNECTION].is_alone())
         if isinstance(results, Exception):
             raise _as_refusal(model, results)
 
@@ -97,31 +97,32 @@ def _as_refusal(model: Model, error: Exception) -> RequestError:
     return RequestError(str(error) or type(error).__name__, HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
-async def send_error(send: Send, error: RequestError) -> None:
+async def send_error(scope: Scope, send: Send, error: RequestError) -> None:
     headers = [_JSON, *_HEADERS_BY_STATUS.get(error.status, ())]
-    await _send(send, error.status, headers, [json.dumps({"error": str(error)}).encode()])
+    await _send(scope, send, error.status, headers, [json.dumps({"error": str(error)}).encode()])
 
 
-async def _send_response(send: Send, response: Response) -> None:
+async def _send_response(scope: Scope, send: Send, response: Response) -> None:
     headers = [_JSON]
     if response.binary:
         headers = [
             (b"content-type", b"application/octet-stream"),
             (b"inference-header-content-length", b"%d" % len(response.header)),
         ]
-    await _send(send, HTTPStatus.OK, headers, [response.header, *response.binary])
+    await _send(scope, send, HTTPStatus.OK, headers, [response.header, *response.binary])
 
 
 async def _send(
+    scope: Scope,
     send: Send,
     status: HTTPStatus,
     headers: list[tuple[bytes, bytes]],
-    parts: list[bytes | memoryview],
+    parts: list[Part],
 ) -> None:
     length = sum(map(len, parts))
     headers.append((b"content-length", b"%d" % length))
-    await send({"type": "http.response.start", "status": status.value, "headers": headers})
-    *leading, last = [b"".join(parts)] if length <= _JOINED_BYTES else parts
-    for part in leading:
-        await send({"type": "http.response.body", "body": part, "more_body": True})
-    await send({"type": "http.response.body", "body": last})
+    with scope[CONNECTION].writer.gathering():
+        await send({"type": "http.response.start", "status": status.value, "headers": headers})
+        for part in parts[:-1]:
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+        await send({"type": "http.response.body", "body": parts[-1]})

@@ -8,7 +8,7 @@ from typing import Any
 
 from trtgraft.errors import CudaError, InputError
 from trtgraft.runtime import Session
-from trtgraft.serving.batching import BatchPlan, plan_batching
+from trtgraft.serving.batching import BatchPlan, plan_batching, without_slow_merges
 from trtgraft.serving.metadata import model_config, model_metadata
 from trtgraft.serving.metrics import Metrics, ModelMetrics
 from trtgraft.serving.protocol import Codec
@@ -74,11 +74,13 @@ class Models:
             self._resources.callback(sessions[-1].close)
         try:
             self._warm_up(sessions, plan)
+            if settings.batching == "auto":
+                plan = without_slow_merges(first, plan)
         except InputError as error:
             if not is_guesswork(first.inputs):
                 raise InputError(f"{model.name}: {error}") from error
             _log.warning("%s: not warmed up, as it refuses random input: %s", model.name, error)
-        scheduler = Scheduler(sessions, plan.max_rows, model.metrics, self._fail)
+        scheduler = Scheduler(sessions, plan, model.metrics, self._fail)
         self._resources.callback(scheduler.close)
         _log.info("%s: ready, %s", model.name, plan.summary)
         return Loaded(
