@@ -129,7 +129,7 @@ def test_tuned_resize_small(dtype, layout, spatial):
             attributes["optional_inputs"] = "addend"
         tuned, generic, kernel = both_paths("GraftResize", inputs, attributes, layout)
         assert_close(tuned, generic, 2 * torch.finfo(dtype).eps + 1e-6)
-        if spatial < 3 and kernel.startswith("walk"):
+        if spatial < 3 and not kernel.startswith("filter"):
             assert_same(tuned, generic, f"{kernel} {x.shape} {attributes}")
 
 
@@ -151,8 +151,8 @@ def test_tuned_gradient_small(dtype, layout, spatial):
 @pytest.mark.parametrize(
     ("shape", "size", "layout", "kernel"),
     [
-        ((4, 96, 40, 48), (80, 120), "linear", "walk_row_pack"),
-        ((2, 150, 32, 32), (128, 128), "padded", "walk_inner_pack"),
+        ((4, 96, 40, 48), (90, 120), "linear", "walk_row_pack"),
+        ((2, 150, 32, 32), (127, 128), "padded", "walk_inner_pack"),
         ((4, 61, 45, 37), (101, 83), "linear", "walk_scattered"),
         ((4, 19, 45, 37), (101, 83), "channels_last", "walk_scattered"),
         ((3, 64, 150, 170), (67, 99), "channels_last", "walk_inner_pack"),
@@ -184,6 +184,28 @@ def test_fixed_factors_small(dtype, factor, kernel, shape):
     assert used == kernel
     bound = 0 if x.ndim == 4 else 2 * torch.finfo(dtype).eps
     torch.testing.assert_close(tuned, generic, rtol=bound, atol=bound, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("factor", [2, 4])
+@pytest.mark.parametrize(
+    ("widths", "layout", "dtype", "kernel"),
+    [
+        ((32, 64), "linear", torch.float16, "unrolled_doubled"),
+        ((16, 64), "linear", torch.bfloat16, "unrolled_quadrupled"),
+        ((20, 32), "linear", torch.float32, "unrolled_row_pack"),
+        ((20, 64), "channels_last", torch.float16, "unrolled_row_pack"),
+        ((30, 61), "linear", torch.float16, "unrolled_scattered"),
+        ((30, 61), "padded", torch.float16, "unrolled_inner_pack"),
+    ],
+)
+def test_unrolled_rows(factor, widths, layout, dtype, kernel):
+    x = noise(13, 301, 13 + factor // 2, widths[0], dtype=dtype)
+    x[0, 0, 0, 1], x[0, 1, -1, -1], x[0, 2, 4, 0] = torch.inf, -torch.inf, torch.nan
+    attributes = {"axes": [2, 3], "sizes": [x.shape[2] * factor, widths[1]], "mode": "linear"}
+    tuned, generic, used = both_paths("GraftResize", [lay_out(x, layout)], attributes)
+    assert used == kernel
+    assert_same(tuned, generic)
 
 
 @pytest.mark.gpu

@@ -3,158 +3,26 @@
 // and so is deterministic.
 
 #include <algorithm>
+#include <utility>
 
 #include "core/device.h"
 #include "core/element.cuh"
-#include "core/integer.h"
 #include "core/pack.cuh"
+#include "ops/resize/filter_tables.cuh"
 #include "ops/resize/hints.cuh"
 #include "ops/resize/volume.h"
-#include "ops/resize/window.h"
 
 namespace trtgraft::resize {
 namespace {
 
-constexpr int kThreads = 128;
-// A thread writes up to this many rows, which share their horizontal sums.
-constexpr int kStripRows = 4;
-// Horizontal taps are loaded this many at a time.
-constexpr int kChunk = 4;
-// Without packs of channels, a thread takes the same pixel of this many planes.
-constexpr int kPlaneLanes = 4;
-constexpr int kMaxColumns = 64;
-constexpr int kMaxStrips = 8;
+using namespace filtering;
+
 constexpr int kTableFloats = 3584;
 constexpr int kItemsPerThread = 8;
 constexpr int kBlocksPerMultiprocessor = 5;
-// Fewer would leave much of the GPU idle during the last one.
-constexpr int kWaves = 4;
-constexpr int kPrefetches = 1;
-
-// One axis, seen from the tensor that is written.
-struct Line {
-  Axis axis;
-  int64_t source_stride, target_stride;
-  int targets;
-  // The most sources of one target, or on the row axis of one strip.
-  int taps;
-};
-
-struct Job {
-  const void* source;
-  const void* addend;
-  void* target;
-  Filter filter;
-  bool gradient, prefetches;
-  Line depth, row, column;
-  int64_t source_batch, source_plane, source_inner, target_batch, target_plane, target_inner;
-  int plane_count, inner_extent, strip_rows;
-  // Blocks are numbered [stack, depth, tile row, tile column].
-  Divisor depths, tile_rows, tile_columns;
-  // A block's items are numbered [layer, strip, column, unit], and layers [batch, plane group].
-  Divisor strips, columns, units, plane_groups;
-  uint32_t layers, stack_layers;
-};
-
-struct Span {
-  int first, count;
-};
-
-struct Tables {
-  Span column_span[kMaxColumns], row_span[kMaxStrips * kStripRows], strip_span[kMaxStrips],
-      depth_span;
-};
-
-// These follow each other in dynamic shared memory.
-struct Weights {
-  float* column;  // [column][tap]
-  float* row;     // [strip][tap][row]
-  float* depth;   // [tap]
-};
-
-// Calls visit(source, weight) for every source of the target that has some weight, in order.
-template <typename Visit>
-__device__ __forceinline__ void for_each_source(const Job& job, const Line& line, int target,
-                                                Visit visit) {
-  const auto window_of = [&](int output) {
-    return Window<float, int>(line.axis, job.filter, output);
-  };
-  int first, last;
-  Window<float, int> window;
-  if (job.gradient) {
-    const Readers readers = readers_of(line.axis, job.filter, target);
-    first = static_cast<int>(readers.begin);
-    last = static_cast<int>(readers.end - 1);
-  } else {
-    window = window_of(target);
-    first = window.pixel(0);
-    last = window.pixel(window.taps() - 1);
-  }
-#pragma unroll 1
-  for (int source = first; source <= last; ++source) {
-    if (job.gradient) window = window_of(source);
-    const float weight = window.weight_of_pixel(job.gradient ? target : source);
-    if (weight != 0) visit(source, weight);
-  }
-}
-
-// Writes the weights, `step` apart, into a table of zeros.
-__device__ __noinline__ Span tabulate(const Job& job, const Line& line, int target, float* weight,
-                                      int step) {
-  Span span{0, 0};
-  for_each_source(job, line, target, [&](int source, float value) {
-    if (span.count == 0) span.first = source;
-    span.count = source - span.first + 1;
-    weight[(span.count - 1) * step] = value;
-  });
-  return span;
-}
-
-// Moves a row's weights down its table, so that all the rows of its strip count from one source.
-__device__ void align_with_strip(Tables& tables, int slot, float* weight) {
-  const int strip = slot / kStripRows;
-  int low = INT32_MAX, high = 0;
-  for (int place = 0; place < kStripRows; ++place) {
-    const Span span = tables.row_span[strip * kStripRows + place];
-    if (span.count == 0) continue;
-    low = min(low, span.first);
-    high = max(high, span.first + span.count);
-  }
-  if (slot % kStripRows == 0) tables.strip_span[strip] = high ? Span{low, high - low} : Span{0, 0};
-  const Span own = tables.row_span[slot];
-  for (int tap = own.count - 1; tap >= 0 && own.first > low; --tap) {
-    weight[(tap + own.first - low) * kStripRows] = weight[tap * kStripRows];
-    weight[tap * kStripRows] = 0;
-  }
-}
-
-// One thread for each column, for each row and for the depth.
-__device__ void build_tables(const Job& job, Tables& tables, const Weights& weights, int depth,
-                             int top, int left) {
-  static_assert(kMaxColumns + kMaxStrips * kStripRows < kThreads);
-  const int thread = threadIdx.x, slot = thread - kMaxColumns;
-  for (float* at = weights.column + thread; at < weights.depth + job.depth.taps; at += kThreads)
-    *at = 0;
-  __syncthreads();
-
-  const bool has_row = slot >= 0 && slot < static_cast<int>(job.strips.value()) * kStripRows;
-  const int strip = has_row ? slot / kStripRows : 0, place = slot & (kStripRows - 1);
-  float* const row_weights = weights.row + strip * job.row.taps * kStripRows + place;
-  if (thread < static_cast<int>(job.columns.value()) && left + thread < job.column.targets) {
-    float* const column_weights = weights.column + thread * job.column.taps;
-    tables.column_span[thread] = tabulate(job, job.column, left + thread, column_weights, 1);
-  } else if (has_row) {
-    const int row = top + strip * job.strip_rows + place;
-    const bool exists = place < job.strip_rows && row < job.row.targets;
-    tables.row_span[slot] =
-        exists ? tabulate(job, job.row, row, row_weights, kStripRows) : Span{0, 0};
-  } else if (thread == kThreads - 1) {
-    tables.depth_span = tabulate(job, job.depth, depth, weights.depth, 1);
-  }
-  __syncthreads();
-  if (has_row) align_with_strip(tables, slot, row_weights);
-  __syncthreads();
-}
+// Packs are bound by memory, and want small blocks so that the last wave is short. Planes are bound
+// by instructions, and want large ones that share their tables.
+constexpr int kPackWaves = 8;
 
 // The N elements of a thread: a pack of channels, or one pixel of several planes. Only `count` of
 // them exist.
@@ -257,7 +125,7 @@ __device__ __forceinline__ void sum_strip(const Job& job, const Tables& tables,
     if (depth_weight == 0) continue;
     Lanes<T, Packed> lanes = origin;
 #pragma unroll 1
-    for (int tap = 1; tap < rows.count && job.prefetches; ++tap) {
+    for (int tap = 1; tap < rows.count && job.gradient; ++tap) {
       lanes.advance(job.row.source_stride);
       lanes.prefetch_at(0);
       if (Packed && columns.count > 1) lanes.prefetch_at(stride);
@@ -359,7 +227,7 @@ Job job_of(const Part& part, const Volume& volume, bool gradient) {
   job.addend = part.addend.data;
   job.filter = part.geometry.filter;
   job.gradient = gradient;
-  job.prefetches = kPrefetches;
+
   job.depth = line_of(volume.depth, job, 1);
   job.row = line_of(volume.row, job, 1);
   job.column = line_of(volume.column, job, 1);
@@ -389,14 +257,14 @@ int64_t plan_tiles(const Volume& volume, int pack, Job& job) {
   const int64_t resident =
       std::max(device_facts().multiprocessors, 1) * kBlocksPerMultiprocessor * kThreads;
 
-  job.strip_rows = pixels >= resident * 2 ? kStripRows : pixels >= resident ? 2 : 1;
+  job.strip_rows = pixels >= resident ? kStripRows : pixels >= resident / 3 ? 2 : 1;
   job.row = line_of(volume.row, job, job.strip_rows);
   const int64_t strip_floats = job.row.taps * kStripRows;
   if (std::max<int64_t>({job.column.taps, strip_floats, job.depth.taps}) > kTableFloats) return 0;
 
-  const int64_t items =
-      kThreads *
-      std::clamp<int64_t>(pixels / job.strip_rows / (resident * kWaves), 1, kItemsPerThread);
+  const int64_t waves = volume.has_inner_packs ? kPackWaves : 1;
+  const int64_t items = kThreads * std::clamp<int64_t>(pixels / job.strip_rows / (resident * waves),
+                                                       1, kItemsPerThread);
   const int64_t columns = even_tile(
       width, std::min<int64_t>({kMaxColumns, kTableFloats / job.column.taps, items / units}));
   const int64_t all_strips = divide_up(height, job.strip_rows);
@@ -423,7 +291,12 @@ int64_t plan_tiles(const Volume& volume, int pack, Job& job) {
 
 Status run_filter(const Call& call, const Part& part, bool gradient, Launched& launched) {
   constexpr int64_t kMaxCount = (int64_t{1} << 31) - 1;
-  const std::optional<Volume> volume = volume_of(part);
+  std::optional<Volume> volume = volume_of(part);
+  // An image's few colours fill a thread's lanes better than a batch that may be 1.
+  if (volume && !volume->has_inner_packs && volume->batch.axis.in == 1 &&
+      volume->inner.axis.in > 1 && volume->inner.axis.in <= kPlaneLanes) {
+    volume->batch = std::exchange(volume->plane, std::exchange(volume->inner, {}));
+  }
   if (!volume || volume->batch.axis.in * volume->plane.axis.in > kMaxCount) {
     return Status::declined();
   }

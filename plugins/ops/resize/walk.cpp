@@ -13,7 +13,7 @@ constexpr int64_t kMaxThreads = (int64_t{1} << 31) - 1;
 // A taller strip shares its set-up among more rows. A shorter one keeps the rows that are being
 // written close together in memory, and makes more threads.
 struct Tuning {
-  const char* name;
+  const char *name, *unrolled_name;
   Status (*launch)(const Call&, DType, const Walks&);
   int tallest_strip, threads_per_multiprocessor;
   bool prefetches;
@@ -21,11 +21,11 @@ struct Tuning {
 
 // In the order of Holding.
 constexpr Tuning kTunings[] = {
-    {"walk_inner_pack", launch_walks<Holding::kInnerPack>, 8, 512, false},
-    {"walk_row_pack", launch_walks<Holding::kRowPack>, 16, 256, true},
-    {"walk_scattered", launch_walks<Holding::kScattered>, 16, 256, true},
-    {"walk_doubled", launch_walks<Holding::kDoubled>, 8, 512, true},
-    {"walk_quadrupled", launch_walks<Holding::kQuadrupled>, 16, 512, true},
+    {"walk_inner_pack", "unrolled_inner_pack", launch_walks<Holding::kInnerPack>, 8, 512, false},
+    {"walk_row_pack", "unrolled_row_pack", launch_walks<Holding::kRowPack>, 16, 256, true},
+    {"walk_scattered", "unrolled_scattered", launch_walks<Holding::kScattered>, 16, 256, false},
+    {"walk_doubled", "unrolled_doubled", launch_walks<Holding::kDoubled>, 16, 256, true},
+    {"walk_quadrupled", "unrolled_quadrupled", launch_walks<Holding::kQuadrupled>, 16, 512, true},
 };
 constexpr int kHoldings = std::size(kTunings);
 
@@ -38,16 +38,30 @@ bool can_walk(const Volume& volume, Mode mode) {
   return mode != Mode::kCubic || volume.depth.axis.identity;
 }
 
-bool is_enlarged_by(int factor, const Volume& volume, const Part& part) {
-  const Axis& axis = volume.column.axis;
+// Exactly, and by half-pixel positions.
+bool is_enlarged_by(int factor, const Axis& axis) {
+  return axis.step == 1.0 / factor && axis.origin == axis.step / 2 - 0.5 &&
+         axis.out == axis.in * factor;
+}
+
+// The factor for which the strips can be unrolled, or 0.
+int row_factor_of(const Volume& volume, const Part& part) {
+  const bool is_plain = part.geometry.filter.mode == Mode::kLinear && volume.depth.axis.identity &&
+                        !part.addend.present();
+  for (const int factor : {2, 4}) {
+    if (is_plain && is_enlarged_by(factor, volume.row.axis)) return factor;
+  }
+  return 0;
+}
+
+bool has_column_factor(int factor, const Volume& volume, const Part& part) {
   const int loaded = 8 / factor;
   for (const auto* outer : {&volume.batch, &volume.plane, &volume.depth, &volume.row}) {
     if (outer->x_stride % loaded) return false;
   }
   return part.geometry.filter.mode == Mode::kLinear && size_of(part.x.type) == 2 &&
-         axis.step == 1.0 / factor && axis.origin == axis.step / 2 - 0.5 &&
-         axis.out == axis.in * factor && volume.inner.axis.in == 1 && volume.column.x_stride == 1 &&
-         part.x.is_aligned(2 * loaded);
+         is_enlarged_by(factor, volume.column.axis) && volume.inner.axis.in == 1 &&
+         volume.column.x_stride == 1 && part.x.is_aligned(2 * loaded);
 }
 
 // One of several parts does without the fixed factors, which would each need a launch.
@@ -58,8 +72,8 @@ Holding holding_for(const Volume& volume, const Part& part, bool is_alone) {
   // A reduction is bound by its loads, and those of neighbouring threads should be neighbours.
   if (volume.column.axis.step > 1 || !volume.has_row_packs(part, length))
     return Holding::kScattered;
-  if (is_alone && is_enlarged_by(2, volume, part)) return Holding::kDoubled;
-  if (is_alone && is_enlarged_by(4, volume, part)) return Holding::kQuadrupled;
+  if (is_alone && has_column_factor(2, volume, part)) return Holding::kDoubled;
+  if (is_alone && has_column_factor(4, volume, part)) return Holding::kQuadrupled;
   return Holding::kRowPack;
 }
 
@@ -73,8 +87,8 @@ Walk::Strides strides_of(const Volume& volume, int64_t Volume::Dimension::* stri
 }
 
 // Returns false when the part has too many threads.
-bool add_walk(const Volume& volume, const Part& part, Holding holding, int multiprocessors,
-              Walks& walks) {
+bool add_walk(const Volume& volume, const Part& part, Holding holding, bool is_alone,
+              int multiprocessors, Walks& walks) {
   const Filter& filter = part.geometry.filter;
   const int held = held_elements(holding, filter.mode, size_of(part.x.type));
   const int64_t inner = volume.inner.axis.out, width = volume.column.axis.out;
@@ -88,12 +102,19 @@ bool add_walk(const Volume& volume, const Part& part, Holding holding, int multi
   const Tuning& tuning = kTunings[static_cast<int>(holding)];
   const int64_t wanted_threads = int64_t{multiprocessors} * tuning.threads_per_multiprocessor;
   int strip_height = tuning.tallest_strip;
-  // Cubic rereads three rows for each strip, and a long gather is slow to set up.
-  const bool gathers_long =
-      holding == Holding::kRowPack && held > 4 && volume.row.axis.step <= 0.25;
-  if (gathers_long || (by_pixel && filter.mode == Mode::kCubic)) strip_height *= 2;
+  // A long gather is slow to set up.
+  if (holding == Holding::kRowPack && held > 4 && filter.mode == Mode::kLinear &&
+      volume.row.axis.step < 0.25)
+    strip_height *= 2;
+  // A reduction reuses no rows, and short strips keep the last wave of blocks short.
+  if (!by_pixel && volume.row.axis.step >= 2) strip_height = 4;
   while (strip_height > 1 && strip_threads * height < wanted_threads * strip_height) {
     strip_height /= 2;
+  }
+  const int factor = is_alone ? row_factor_of(volume, part) : 0;
+  if (factor && strip_threads * height >= wanted_threads * factor * kUnrolledRows) {
+    walks.row_factor = factor;
+    strip_height = factor * kUnrolledRows;
   }
   const int64_t strips = divide_up(height, strip_height);
   if (strip_threads * strips > kMaxThreads) return false;
@@ -142,10 +163,10 @@ Status run_walk(const Call& call, const Part* parts, int count, Launched& launch
     if (!volume || !can_walk(*volume, parts[i].geometry.filter.mode)) return Status::declined();
     const Holding holding = holding_for(*volume, parts[i], count == 1);
     const int kind = static_cast<int>(holding);
-    if (!add_walk(*volume, parts[i], holding, multiprocessors, walks[kind])) {
+    if (!add_walk(*volume, parts[i], holding, count == 1, multiprocessors, walks[kind])) {
       return Status::declined();
     }
-    launched.kernel = kTunings[kind].name;
+    launched.kernel = walks[kind].row_factor ? kTunings[kind].unrolled_name : kTunings[kind].name;
     launched.zeroed_padding = holding == Holding::kInnerPack && volume->y_padding > 0 &&
                               volume->y_padding < 16 / size_of(type);
   }

@@ -157,6 +157,50 @@ __global__ void __launch_bounds__(kWalkThreads, kLeastBlocks<T, H, M, BlendsDept
   }
 }
 
+// A half-pixel linear enlargement of the rows by a fixed factor. Its weights are constants, and it
+// reads all of a strip's rows before it waits for any.
+template <typename T, Holding H, int Factor>
+__global__ void __launch_bounds__(kWalkThreads)
+    unrolled_kernel(const __grid_constant__ Walks walks) {
+  constexpr int N = held_elements(H, Mode::kLinear, sizeof(T));
+  const Walk& walk = walks.part[0];
+  uint32_t number = blockIdx.x * kWalkThreads + threadIdx.x;
+  if (number >= walk.threads) return;
+
+  const ColumnsOf<T, H, N, 2> columns(walks, walk, walk.row_threads.split(number));
+  const int first = walk.strips.split(number) * kUnrolledRows, last = walk.row.last;
+  const int64_t plane = walk.planes.split(number), batch = number;
+  const T* image = opaque(static_cast<const T*>(walk.x) + batch * walk.x_stride.batch +
+                          plane * walk.x_stride.plane);
+  const T* source[kUnrolledRows + 2];
+#pragma unroll
+  for (int row = 0; row < kUnrolledRows + 2; ++row) {
+    source[row] = opaque(image + int64_t{clamp_index(first + row - 1, last)} * walk.x_stride.row);
+  }
+  // The compiler may keep only some of the loads in flight, to save registers.
+#pragma unroll
+  for (int row = 2; row < kUnrolledRows + 2; ++row) columns.prefetch_from(source[row]);
+  float rows[kUnrolledRows + 2][N];
+#pragma unroll
+  for (int row = 0; row < kUnrolledRows + 2; ++row) columns.interpolate(source[row], rows[row]);
+
+  T* target = static_cast<T*>(walk.y) + batch * walk.y_stride.batch + plane * walk.y_stride.plane +
+              int64_t{first} * Factor * walk.y_stride.row;
+#pragma unroll
+  for (int row = 0; row < kUnrolledRows * Factor; ++row, target += walk.y_stride.row) {
+    if (row % Factor == 0 && first + row / Factor > last) break;
+    const int above = (row + Factor / 2) / Factor;
+    // Beyond the outermost centres both rows are the same, and halves add up without rounding.
+    const bool is_outside = row % Factor < Factor / 2 ? first + above == 0 : first + above > last;
+    const float fraction = is_outside ? 0.5f : ((row + Factor / 2) % Factor + 0.5f) / Factor;
+    float value[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      value[i] = fmaf(fraction, rows[above + 1][i], (1 - fraction) * rows[above][i]);
+    columns.store(opaque(target), value);
+  }
+}
+
 template <typename T, Holding H>
 auto kernel_for(const Walks& walks) -> void (*)(Walks) {
   constexpr bool kHasFactor = H == Holding::kDoubled || H == Holding::kQuadrupled;
@@ -167,6 +211,8 @@ auto kernel_for(const Walks& walks) -> void (*)(Walks) {
   if constexpr (kHasFactor && sizeof(T) != 2) {
     return nullptr;
   } else {
+    if (walks.row_factor == 2) return unrolled_kernel<T, H, 2>;
+    if (walks.row_factor == 4) return unrolled_kernel<T, H, 4>;
     return walks.blends_depth ? walk_kernel<T, H, Mode::kLinear, true>
                               : walk_kernel<T, H, Mode::kLinear, false>;
   }

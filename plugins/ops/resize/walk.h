@@ -6,6 +6,8 @@
 namespace trtgraft::resize {
 
 inline constexpr int kWalkThreads = 128;
+// The input rows of a strip that is unrolled.
+inline constexpr int kUnrolledRows = 4;
 
 // What one thread holds of an output row.
 enum class Holding {
@@ -47,6 +49,8 @@ struct Walks {
   uint32_t blocks = 0;
   Mode mode;
   bool blends_depth = false;
+  // 2 or 4 when the only part's strips are unrolled for that factor.
+  int row_factor = 0;
   bool exclude_outside;
   float cubic_a;
 };
