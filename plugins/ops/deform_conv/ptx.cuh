@@ -173,7 +173,7 @@ __device__ __forceinline__ float4 load_from_block(const float* place, int rank) 
   return value;
 }
 
-// Makes this thread's writes to shared memory visible to wgmma.
+// Makes the writes to shared memory that this thread has made or waited for visible to wgmma.
 __device__ __forceinline__ void publish_to_wgmma() {
 #if GRAFT_HAS_WGMMA
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

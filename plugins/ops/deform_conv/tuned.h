@@ -7,6 +7,11 @@
 
 namespace trtgraft::deform {
 
+// The bytes in a row of a swizzled buffer.
+inline constexpr int kStepBytes = 128;
+// The swizzle repeats after this many bytes, and buffers must start on a repeat.
+inline constexpr int kBufferAlignment = 1024;
+
 // How products are formed. All three sum in float32.
 enum class Product {
   kTensor,  // one tensor-core product, which for float32 is TF32

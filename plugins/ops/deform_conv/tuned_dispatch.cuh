@@ -111,7 +111,7 @@ Forward describe_forward(const Geometry& g) {
             static_cast<int>(divide_up(group_bytes, kStepBytes) * g.taps()),
             false};
   const bool whole_groups =
-      g.offset_groups == 1 || g.offset_group_channels() % g.group_channels() == 0 ||
+      g.offset_group_channels() % g.group_channels() == 0 ||
       (g.offset_group_channels() | g.group_channels()) % (kStepBytes / sizeof(T)) == 0;
   f.simple_steps = whole_groups && f.sampling.run_alignment == 16;
   f.groups = Divisor(g.groups);

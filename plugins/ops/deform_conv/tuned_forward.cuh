@@ -5,8 +5,6 @@
 
 namespace trtgraft::deform {
 
-// The swizzle repeats after this many bytes, and buffers must start on a repeat.
-inline constexpr int kBufferAlignment = 1024;
 inline constexpr int kMaxSplits = 8;
 
 // The multipliers' ring of weight buffers.
@@ -173,7 +171,7 @@ __global__ void __launch_bounds__(kCompiled<TileT> ? TileT::kThreads : kWarp, Ti
   if constexpr (kCompiled<TileT>) {
     __shared__ PointTable tables[kSamplerThreads / kWarp];
     __shared__ Epilogue<T, TileT> epilogue;
-    char* buffers = dynamic_shared() + (0 - shared_address(dynamic_shared())) % kBufferAlignment;
+    char* buffers = aligned_for_swizzle(dynamic_shared());
     const Work work = Work::of_block<TileT>(f);
     const SampleRing<P, TileT> ring(buffers + WeightRing<T, TileT>::kBytes, f.sample_stages,
                                     work.steps);

@@ -8,6 +8,15 @@ namespace trtgraft::deform {
 // Tensor cores take 32 bytes of each row at a time.
 inline constexpr int kSliceBytes = 32;
 
+// Where a byte of a row lies in a buffer. This is wgmma's 128-byte swizzle.
+__device__ __forceinline__ int swizzled(int row, int byte) {
+  return row * kStepBytes + (byte ^ (row & 7) << 4);
+}
+
+__device__ __forceinline__ char* aligned_for_swizzle(char* shared) {
+  return shared + (0 - shared_address(shared)) % kBufferAlignment;
+}
+
 // Floats as the sums of two TF32 numbers.
 template <int N>
 struct SplitFloats {
@@ -51,6 +60,40 @@ __device__ __forceinline__ void multiply_fragments(float (*sums)[N][4], const ui
     }
   }
 }
+
+#if GRAFT_HAS_WGMMA
+
+// wgmma's descriptor of a buffer's rows. Adding one moves it by 16 bytes.
+__device__ __forceinline__ uint64_t describe(const char* rows) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kEightRows = uint64_t{8 * kStepBytes / 16} << 32;
+  return kSwizzle128 | kEightRows | 1 << 16 | (shared_address(rows) & 0x3ffff) / 16;
+}
+
+// Two slices of a warpgroup's split product, from `byte` on. Those at byte 0 replace the sums. `a`
+// is two fragments of floats. `b` is N rows of high halves, and their low ones follow `low_bytes`
+// on.
+template <int N>
+__device__ __forceinline__ void multiply_split_slices(float* sums, const uint32_t (&a)[8],
+                                                      const char* b, int low_bytes, int byte) {
+  constexpr int kNext = kSliceBytes / 16;
+  SplitFloats<8> rows(a);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) pin(rows.high.item[i]), pin(rows.low.item[i]);
+  const uint64_t high = describe(b) + byte / 16, low = high + low_bytes / 16;
+  wgmma_begin();
+  byte == 0 ? wgmma_from_registers<N, false>(sums, rows.low.item, high)
+            : wgmma_from_registers<N, true>(sums, rows.low.item, high);
+  wgmma_from_registers<N, true>(sums, rows.low.item + 4, high + kNext);
+  wgmma_from_registers<N, true>(sums, rows.high.item, low);
+  wgmma_from_registers<N, true>(sums, rows.high.item + 4, low + kNext);
+  wgmma_from_registers<N, true>(sums, rows.high.item, high);
+  wgmma_from_registers<N, true>(sums, rows.high.item + 4, high + kNext);
+  wgmma_commit();
+  wgmma_wait<0>();
+}
+
+#endif
 
 // The row, and the byte in its slice, that a lane names to load one fragment of 16 rows (`a`) or
 // two fragments of 8 columns (`b`).

@@ -75,11 +75,12 @@ int offset_groups_per_block(const Geometry& g) {
 // As many outputs per block as fit, since every further block repeats the scatter. False if none
 // do.
 bool choose_outputs(const Geometry& g, Backward& b) {
+  const bool halves = g.x.type == DType::kFloat32 && !g.tf32 && compiled_for().wgmma;
   for (int most = kGradMaxOutputs; most >= kGradOutputStep; most /= 2) {
     const int64_t tiles = divide_up(g.group_outputs(), most);
     b.outputs = static_cast<int>(round_up(divide_up(g.group_outputs(), tiles), kGradOutputStep));
     b.output_tiles = Divisor(tiles);
-    b.buffers = GradBuffers(size_of(g.x.type), b.outputs, offset_groups_per_block(g));
+    b.buffers = GradBuffers(size_of(g.x.type), b.outputs, offset_groups_per_block(g), halves);
     if (b.buffers.bytes <= device_facts().shared_bytes) return true;
   }
   return false;

@@ -15,7 +15,7 @@ inline constexpr int kGradTeam = 256, kGradThreads = 2 * kGradTeam;
 
 // The layout of a block's shared memory. Rows have 16 spare bytes, to spread them over the banks.
 struct GradBuffers {
-  static constexpr int kValuePitch = kGradChannels + 4;
+  static constexpr int kValuePitch = kGradChannels + 4, kHalfBytes = kGradChannels * kStepBytes;
 
   static constexpr int pixels(int element_bytes) { return 128 / element_bytes; }
   static constexpr int sample_row_bytes(int element_bytes) {
@@ -23,7 +23,7 @@ struct GradBuffers {
   }
 
   GradBuffers() = default;
-  GradBuffers(int element_bytes, int outputs, int offset_groups) {
+  GradBuffers(int element_bytes, int outputs, int offset_groups, bool with_halves) {
     const int rows = pixels(element_bytes);
     row_bytes = outputs * element_bytes + 16;
     values = kGradChannels * row_bytes;
@@ -32,7 +32,8 @@ struct GradBuffers {
     samples = grads + rows * row_bytes;
     points = samples + rows * sample_row_bytes(element_bytes);
     stage_bytes = points + rows * offset_groups * 16 - grads;
-    bytes = grads + 2 * stage_bytes;
+    halves = grads + 2 * stage_bytes;
+    bytes = halves + (with_halves ? 4 * kHalfBytes + kBufferAlignment : 0);
   }
 
   // Of the weights, [channel][output] at offset 0, and of `grads`, [pixel][output].
@@ -40,7 +41,11 @@ struct GradBuffers {
   // `values` are the gradients of `samples`, both [pixel][channel]. `points` are
   // [offset group][pixel]. The last three repeat after `stage_bytes`.
   int values, grads, samples, points;
-  int stage_bytes, bytes;
+  int stage_bytes;
+  // Split products on wgmma take the samples from here instead: for each stage their high and then
+  // their low halves, [channel][pixel] and swizzled.
+  int halves;
+  int bytes;
 };
 
 struct Backward {

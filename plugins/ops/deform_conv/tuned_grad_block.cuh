@@ -59,6 +59,11 @@ struct GradBlock {
     }
   }
 
+  __device__ char* halves(int tile) const {
+    return aligned_for_swizzle(dynamic_shared() + b.buffers.halves) +
+           (tile & 1) * 2 * GradBuffers::kHalfBytes;
+  }
+
   const Backward& b;
   const Sampling& s;
   int tap, chunk, split, first_channel, channels, first_output, outputs;

@@ -137,12 +137,28 @@ class InputTeam : GradBlock<T> {
     add_atomically(b.point_sums + 4 * (int64_t{slot} * s.pixels + number), whole, leader && real);
   }
 
+  __device__ void put_sample(int tile, int pixel, const Pack<T, N>& sample) const {
+    if constexpr (P == Product::kSplit && GRAFT_HAS_WGMMA) {
+      const SplitFloats<N> halves(reinterpret_cast<const uint32_t*>(sample.item));
+      // The order in which the weight team's fragments hold each eight pixels: even, then odd.
+      const int column = (pixel & ~7) + (pixel & 7) / 2 + (pixel & 1) * 4;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        char* place = this->halves(tile) + swizzled(channel_ + i, 4 * column);
+        *reinterpret_cast<uint32_t*>(place) = halves.high.item[i];
+        *reinterpret_cast<uint32_t*>(place + GradBuffers::kHalfBytes) = halves.low.item[i];
+      }
+    } else {
+      store_pack(this->samples(tile, pixel) + channel_, sample);
+    }
+  }
+
   __device__ void scatter_pack(int tile, int pixel, const CornerValues<T, N>& corners,
                                float (&point_sums)[3]) const {
     const SamplePoint point = this->points(tile, group_)[pixel];
     const auto gradient = *reinterpret_cast<Pack<float, N>*>(this->values(tile, pixel) + channel_);
     const Pack<float, 4> shares = point.shares();
-    store_pack(this->samples(tile, pixel) + channel_, corners.template blend<P>(shares));
+    put_sample(tile, pixel, corners.template blend<P>(shares));
     float* top = advance(b.x_sums + (this->first_channel + channel_), point.corners.first_pixel(),
                          b.channels * sizeof(float));
     float dots[4];

@@ -25,11 +25,7 @@ class WeightTeam : GradBlock<T> {
     for (int tile = -2; this->has(tile); ++tile) {
       if (tile >= 0) {
         barrier_wait(Block::kScattered + (tile & 1), kGradThreads);
-        if (output(1) < this->outputs) {
-          multiply_by_samples<2>(tile, sums);
-        } else if (output(0) < this->outputs) {
-          multiply_by_samples<1>(tile, sums);
-        }
+        multiply_by_samples(tile, sums);
         if (turn == 0) sum_bias(tile);
         turn = (turn == 0 ? b.chunks.value() * s.taps.value() : turn) - 1;
         barrier_wait(Block::kWeightTeam, kGradTeam);
@@ -101,8 +97,47 @@ class WeightTeam : GradBlock<T> {
   }
 
   // sums += grads, transposed, times samples.
-  template <int M>
   __device__ void multiply_by_samples(int tile, Sums& sums) const {
+#if GRAFT_HAS_WGMMA
+    if constexpr (P == Product::kSplit) {
+      multiply_as_warpgroup(tile, sums);
+    } else
+#endif
+        if (output(1) < this->outputs) {
+      multiply_as_warp<2>(tile, sums);
+    } else if (output(0) < this->outputs) {
+      multiply_as_warp<1>(tile, sums);
+    }
+  }
+
+#if GRAFT_HAS_WGMMA
+  // A warp past the last output multiplies whatever follows in the buffer, and stores nothing.
+  __device__ void multiply_as_warpgroup(int tile, Sums& sums) const {
+    const int first = warp_number() / 4 % 2 * 64;
+    publish_to_wgmma();
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      if (first + run * kGradMaxOutputs / 2 >= this->outputs) break;
+      float step[kN * 4];
+#pragma unroll
+      for (int pixel = 0; pixel < kPixels; pixel += 16) {
+        uint32_t grads[8];
+        load_grad_fragment(grads, tile, pixel, output(run));
+        load_grad_fragment(grads + 4, tile, pixel + 8, output(run));
+        multiply_split_slices<kGradChannels>(step, grads, this->halves(tile),
+                                             GradBuffers::kHalfBytes, 4 * pixel);
+      }
+#pragma unroll
+      for (int i = 0; i < kN * 4; ++i) {
+        pin(step[i]);
+        sums[run][i / 4][i % 4] += step[i];
+      }
+    }
+  }
+#endif
+
+  template <int M>
+  __device__ void multiply_as_warp(int tile, Sums& sums) const {
 #pragma unroll(P == Product::kSplit ? 1 : 4)
     for (int pixel = 0; pixel < kPixels; pixel += kSliceBytes / sizeof(T)) {
       uint32_t grads[M * 4], samples[kN * 2];

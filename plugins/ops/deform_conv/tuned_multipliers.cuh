@@ -95,13 +95,6 @@ class ScalarMultiplier {
 
 #if GRAFT_HAS_WGMMA
 
-// wgmma's descriptor of a buffer's rows. Adding one moves it by 16 bytes.
-__device__ __forceinline__ uint64_t describe(const char* rows) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  constexpr uint64_t kEightRows = uint64_t{8 * kStepBytes / 16} << 32;
-  return kSwizzle128 | kEightRows | 1 << 16 | (shared_address(rows) & 0x3ffff) / 16;
-}
-
 // A warpgroup has 64 pixels and all the outputs.
 template <typename T, typename TileT>
 class WarpgroupMultiplier {
@@ -163,7 +156,6 @@ class SplitWarpgroupMultiplier {
   static constexpr bool kAsynchronous = false;
 
   __device__ void multiply(const char* samples, const char* weights) {
-    constexpr int kN = TileT::kPixels, kNext = kSliceBytes / 16;
     const FragmentLane lane = FragmentLane::a(threadIdx.x % kWarp);
     const int row = threadIdx.x / kWarp * 16 + lane.row;
     // Tensor cores round their sums toward zero, so a long sum must be kept outside them.
@@ -173,20 +165,7 @@ class SplitWarpgroupMultiplier {
       uint32_t bits[8];
       load_matrices(bits, weights + swizzled(row, byte + lane.byte));
       load_matrices(bits + 4, weights + swizzled(row, byte + kSliceBytes + lane.byte));
-      SplitFloats<8> a(bits);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) pin(a.high.item[i]), pin(a.low.item[i]);
-      const uint64_t high = describe(samples) + byte / 16, low = high + TileT::kSampleBytes / 16;
-      wgmma_begin();
-      byte == 0 ? wgmma_from_registers<kN, false>(step, a.low.item, high)
-                : wgmma_from_registers<kN, true>(step, a.low.item, high);
-      wgmma_from_registers<kN, true>(step, a.low.item + 4, high + kNext);
-      wgmma_from_registers<kN, true>(step, a.high.item, low);
-      wgmma_from_registers<kN, true>(step, a.high.item + 4, low + kNext);
-      wgmma_from_registers<kN, true>(step, a.high.item, high);
-      wgmma_from_registers<kN, true>(step, a.high.item + 4, high + kNext);
-      wgmma_commit();
-      wgmma_wait<0>();
+      multiply_split_slices<TileT::kPixels>(step, bits, samples, TileT::kSampleBytes, byte);
     }
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {

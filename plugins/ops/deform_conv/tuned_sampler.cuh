@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ops/deform_conv/tuned_fragments.cuh"
 #include "ops/deform_conv/tuned_tile.cuh"
 
 // A sampler warp has 32 pixels. First each lane locates one pixel's samples, so that offsets are

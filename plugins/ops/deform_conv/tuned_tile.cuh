@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/deform_conv/tuned_fragments.cuh"
 #include "ops/deform_conv/tuned_sample.cuh"
 
 // The forward kernel computes a tile of pixels by output channels per block. One step covers one
@@ -9,7 +10,6 @@
 
 namespace trtgraft::deform {
 
-inline constexpr int kStepBytes = 128;
 inline constexpr int kSamplerThreads = 256;
 inline constexpr int kMaxSampleStages = 4, kWeightStages = 3;
 
@@ -40,11 +40,6 @@ using WideTile = Tile<128, 256, 3>;
 // wgmma cannot split samples itself, so it gets their high halves and then their low ones.
 constexpr int sample_buffers(Product product, bool wgmma) {
   return product == Product::kSplit && wgmma ? 2 : 1;
-}
-
-// Where a byte of a row lies in a step's buffer. This is wgmma's 128-byte swizzle.
-__device__ __forceinline__ int swizzled(int row, int byte) {
-  return row * kStepBytes + (byte ^ (row & 7) << 4);
 }
 
 // Numbers an image's pixels down strips 16 wide, so that consecutive ones form a compact patch and
