@@ -29,6 +29,7 @@ SMALL = {
     "odd channels": Layer((2, 18, 5, 7), 14, group=2, offset_group=3, bias=False, mask=False),
     "groups that cut offset groups": Layer((1, 36, 5, 7), 16, group=4, offset_group=9),
     "many pixels": Layer((2, 64, 64, 65), 128, (1, 2)),
+    "many pixels and few outputs": Layer((1, 64, 124, 128), 64, (1, 2)),
     "many outputs": Layer((1, 64, 64, 65), 500, (1, 2)),
 }
 MODELS = {

@@ -138,7 +138,7 @@ class WeightTeam : GradBlock<T> {
 
   template <int M>
   __device__ void multiply_as_warp(int tile, Sums& sums) const {
-#pragma unroll(P == Product::kSplit ? 1 : 4)
+#pragma unroll(P == Product::kSplit ? 1 : 2)
     for (int pixel = 0; pixel < kPixels; pixel += kSliceBytes / sizeof(T)) {
       uint32_t grads[M * 4], samples[kN * 2];
 #pragma unroll
