@@ -236,6 +236,7 @@ def throughput(path: Path, address: str, pool: Pool, flags: argparse.Namespace) 
     # A client's first counted request begins after `start`, so this errs against the server.
     rate = figures["answers"] / (max(tally.finished_at for tally in tallies) - start)
     series = f'trtgraft_batch_requests_%s{{model="{path.stem}"}}'
+    run_seconds = metric(address, f'trtgraft_batch_seconds_sum{{model="{path.stem}"}}')
     share = rate / max(rates.values())
     return {
         "model_ms": np.median(alone),
@@ -245,6 +246,7 @@ def throughput(path: Path, address: str, pool: Pool, flags: argparse.Namespace) 
         "served_per_s": rate,
         "share_of_best_in_process": share,
         "mean_batch": metric(address, series % "sum") / metric(address, series % "count"),
+        "mean_busy_contexts": rate * run_seconds / metric(address, series % "sum"),
         **figures,
         "met": share >= 0.8 and not np.median(alone) < 2,
     }

@@ -20,6 +20,7 @@ from tests.serving.support import (
     wait_until,
 )
 from trtgraft import Session
+from trtgraft.serving import batching
 from trtgraft.serving.batching import BatchPlan, plan_batching
 from trtgraft.serving.settings import Batching
 from trtgraft.serving.tensors import Tensors
@@ -62,6 +63,35 @@ def test_only_like_shapes_merge_and_only_up_to_the_limit() -> None:
         assert_array_equal(future.result().as_numpy("y"), upsampled(x))
     runs = [(shape[0], shape[2]) for shape in server.runs.shapes]
     assert runs == [(1, 3), (4, 3), (3, 5), (2, 3), (6, 3)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "batch_seconds", "rows"),
+    [("auto", 8.0, [1, 1, 2, 1]), ("auto", 4.0, [1, 2, 2]), ("on", 8.0, [1, 2, 2])],
+)
+def test_large_requests_merge_only_if_that_is_faster(
+    monkeypatch: pytest.MonkeyPatch, mode: Batching, batch_seconds: float, rows: list[int]
+) -> None:
+    large, small = image(height=64, width=64), image()
+    seconds = iter([1.0, batch_seconds])
+    monkeypatch.setattr(batching, "_LARGE_BYTES", large.nbytes)
+    monkeypatch.setattr(batching, "_best_seconds", lambda run: next(seconds))
+    images = [small, large, small + 1, large + 1, small + 2]
+    with running(contexts=1, batching=mode) as server:
+        futures = queue_together(server, [{"x": x} for x in images])
+    for x, future in zip(images, futures, strict=True):
+        assert_array_equal(future.result().as_numpy("y"), upsampled(x))
+    assert [shape[0] for shape in server.runs.shapes] == rows
+
+
+def test_every_context_takes_work() -> None:
+    with running(contexts=2) as server, ThreadPoolExecutor(2) as threads, server.runs.held():
+        futures = []
+        for seed in range(2):
+            futures.append(threads.submit(server.infer, {"x": image(seed)}))
+            wait_until(lambda: len(server.runs.shapes) == len(futures))
+    for seed, future in enumerate(futures):
+        assert_array_equal(future.result().as_numpy("y"), upsampled(image(seed)))
 
 
 def test_a_request_that_fails_in_a_batch_fails_alone() -> None:

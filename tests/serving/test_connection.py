@@ -12,7 +12,15 @@ import pytest
 import tritonclient.http as triton
 from numpy.testing import assert_array_equal
 
-from tests.serving.support import PATIENCE_SECONDS, Running, image, inputs, running, upsampled
+from tests.serving.support import (
+    PATIENCE_SECONDS,
+    Running,
+    image,
+    inputs,
+    running,
+    upsampled,
+    wait_until,
+)
 from trtgraft.serving.tensors import Array
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -70,6 +78,26 @@ def test_a_body_in_two_parts(server: Running, cut: int) -> None:
             server.await_pending(1)
             peer.sendall(body[cut:])
             assert_answers(replies, image(seed))
+
+
+def test_responses_too_large_for_the_socket_arrive_whole_and_in_order(server: Running) -> None:
+    images = [image(height=700, width=700), image(1), image(2, height=700, width=700)]
+    (head, body), earlier = message(images[-1], "Connection: close\r\n"), images[:-1]
+    requests = b"".join([*(b"".join(message(x)) for x in earlier), head, body])
+    with connected(server) as (peer, replies), ThreadPoolExecutor(1) as thread:
+        sent = thread.submit(peer.sendall, requests)
+        for x in images:
+            assert_answers(replies, x)
+        assert replies.read() == b""
+        sent.result()
+
+
+def test_a_client_that_leaves_before_its_answer_harms_no_other(server: Running) -> None:
+    with server.runs.held(), connected(server) as (peer, _):
+        peer.sendall(b"".join(message(image(height=301, width=301))))
+        wait_until(lambda: server.runs.shapes)
+    server.await_pending(0)
+    assert_array_equal(server.infer({"x": image()}).as_numpy("y"), upsampled(image()))
 
 
 def test_expect_continue_and_connection_close(server: Running) -> None:

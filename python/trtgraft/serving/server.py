@@ -22,6 +22,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _DRAIN_SECONDS = 60
 # Longer than the 60 s for which common load balancers keep an idle connection.
 _KEEP_ALIVE_SECONDS = 75
+_SOCKET_BUFFER_BYTES = 4 << 20
 
 _log = logging.getLogger("trtgraft.serve")
 
@@ -104,7 +105,18 @@ def _listen(host: str, port: int) -> socket.socket:
         raise InputError(f"cannot listen on {host}:{port}: {cause}") from None
     # Connections inherit this. Without it a response's second write waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _widen_buffers(listener)
     return listener
+
+
+def _widen_buffers(listener: socket.socket) -> None:
+    """Lets a whole image pass in few system calls, where the system allows buffers that large."""
+    for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+        # Setting a size ends the kernel's own tuning, so a capped one would do harm.
+        with socket.socket(listener.family) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, option, _SOCKET_BUFFER_BYTES)
+            if trial.getsockopt(socket.SOL_SOCKET, option) >= _SOCKET_BUFFER_BYTES:
+                listener.setsockopt(socket.SOL_SOCKET, option, _SOCKET_BUFFER_BYTES)
 
 
 def keep_freed_memory() -> None:
