@@ -13,8 +13,6 @@ from onnx_patch.rule import Match, Rule
 
 @on_well_formed
 def _check(graph: Graph, add: Node) -> Match | None:
-    if len(add.inputs) != 2:
-        return None
     obstacle = None
     for resized, addend in either_order(add):
         found = plugin_behind(graph, resized, "GraftResize")

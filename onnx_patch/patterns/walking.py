@@ -30,9 +30,10 @@ def views(graph: Graph, tensor: Tensor) -> list[Tensor]:
 
 
 def either_order(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
-    first, second = node.inputs
-    yield first, second
-    yield second, first
+    if len(node.inputs) == 2:
+        first, second = node.inputs
+        yield first, second
+        yield second, first
 
 
 def scalar(graph: Graph, tensor: Tensor | None) -> float | None:
