@@ -2,16 +2,15 @@
 
 import numpy as np
 import pytest
-
-torch = pytest.importorskip("torch")
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.operators.correlation_reference import by_loop, by_slices, gradients_by_slices
-from tests.support.operators import DEVICES, LAYOUTS, TUNED_TYPES, assert_close, lay_out, run
-from trtgraft import ops
-from trtgraft.errors import InputError
+torch = pytest.importorskip("torch")
+
+from tests.operators.correlation_reference import by_loop, by_slices, gradients_by_slices  # noqa: E402
+from tests.support.operators import DEVICES, LAYOUTS, TUNED_TYPES, assert_close, lay_out, run  # noqa: E402
+from trtgraft import ops  # noqa: E402
+from trtgraft.errors import InputError  # noqa: E402
 
 PWC = {"max_displacement": 4, "pad": 4}
 

@@ -3,14 +3,13 @@
 import itertools
 
 import pytest
-
-torch = pytest.importorskip("torch")
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.operators import LAYOUTS, TUNED_TYPES, assert_close, lay_out, run
-from trtgraft.torch._launch import launch
+torch = pytest.importorskip("torch")
+
+from tests.support.operators import LAYOUTS, TUNED_TYPES, assert_close, lay_out, run  # noqa: E402
+from trtgraft.torch._launch import launch  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -59,10 +58,17 @@ def batch_to_fill_the_gpu():
 @pytest.mark.parametrize("dtype", TUNED_TYPES)
 @pytest.mark.parametrize(("layout", "cost_layout"), list(itertools.product(LAYOUTS, repeat=2)))
 @pytest.mark.parametrize(
-    ("attributes", "fills"), [(PWC, False), (PWC, True), (FLOWNET, False), (DENSE, False)]
+    ("attributes", "channels", "fills"),
+    [
+        (PWC, 204, False),
+        (PWC, 108, True),
+        (FLOWNET, 76, False),
+        (DENSE, 28, False),
+        (PWC, 76, False),
+    ],
 )
-def test_every_pair_of_layouts(dtype, layout, cost_layout, attributes, fills):
-    shape = (batch_to_fill_the_gpu() if fills else 1, 76, 9, 40)
+def test_every_pair_of_layouts(dtype, layout, cost_layout, attributes, channels, fills):
+    shape = (batch_to_fill_the_gpu() if fills else 1, channels, 9, 40)
     forward, _ = compare_both_ways(shape, dtype, attributes, layout, cost_layout)
     if attributes is PWC:
         assert forward.endswith("large" if fills else "small")

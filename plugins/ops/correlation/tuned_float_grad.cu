@@ -5,13 +5,15 @@ namespace {
 
 template <int Radius, int Channels>
 struct Policy {
-  static constexpr int kRadius = Radius, kChannels = Channels, kRows = 4, kResidentBlocks = 3;
+  static constexpr int kRadius = Radius, kChannels = Channels, kRows = 4;
+  static constexpr int kResidentBlocks = Radius == kNarrowRadius && Channels == 32 ? 4 : 3;
 };
 
 template <int Radius, bool Planar>
 Status launch(const Call& call, const Geometry& g, Launched& launched) {
   constexpr bool kNarrow = Radius == kNarrowRadius;
-  if (g.channels() > 32) {
+  const bool wastes_half = kNarrow ? divide_up(g.channels(), 32) % 2 == 1 : g.channels() <= 32;
+  if (!wastes_half) {
     const Status status = launch_backward<FloatBackward<Policy<Radius, 64>, Planar>>(
         call, g, kNarrow ? "float_narrow_64" : "float_wide_64", launched);
     if (!is_declined(status)) return status;

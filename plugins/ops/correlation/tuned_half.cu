@@ -18,27 +18,30 @@ struct Small {
   static constexpr int kChannels = 64, kStages = 3, kResidentBlocks = 4;
 };
 
+// Every other column of a planar row cannot be copied in wide accesses. A dilation of 2 takes them
+// all and wastes products, which costs less.
+template <int Dilation, int Channels>
 struct Wide {
-  static constexpr int kRadius = kWideRadius, kDilation = 1, kShifts = 3;
+  static constexpr int kRadius = kWideRadius, kDilation = Dilation, kShifts = 3;
   static constexpr int kRows = 4, kColumns = 32, kWarpRows = 2;
-  static constexpr int kChannels = 16, kStages = 2, kResidentBlocks = 2;
+  static constexpr int kChannels = Channels, kStages = 2, kResidentBlocks = 2;
 };
 
-// Every other column of a planar row cannot be copied in wide accesses. Taking them all wastes
-// products, which costs less.
-struct Dilated {
-  static constexpr int kRadius = kWideRadius, kDilation = 2, kShifts = 3;
-  static constexpr int kRows = 4, kColumns = 32, kWarpRows = 2;
-  static constexpr int kChannels = 16, kStages = 3, kResidentBlocks = 2;
-};
+template <int Dilation, bool Planar>
+Status launch_wide(const Call& call, const Geometry& g, Launched& launched) {
+  const char* name = Dilation == 1 ? "half_wide" : "half_dilated";
+  const Status status =
+      launch_forward<HalfForward<Wide<Dilation, 32>, Planar>>(call, g, name, launched);
+  if (!is_declined(status)) return status;
+  // This fits Turing's shared memory.
+  return launch_forward<HalfForward<Wide<Dilation, 16>, Planar>>(call, g, name, launched);
+}
 
 template <bool Planar>
 Status dispatch(const Call& call, const Geometry& g, Launched& launched) {
   if (g.radius() > kNarrowRadius) {
-    if (Planar && g.stride2 == 2) {
-      return launch_forward<HalfForward<Dilated, true>>(call, g, "half_dilated", launched);
-    }
-    return launch_forward<HalfForward<Wide, Planar>>(call, g, "half_wide", launched);
+    return Planar && g.stride2 == 2 ? launch_wide<2, true>(call, g, launched)
+                                    : launch_wide<1, Planar>(call, g, launched);
   }
   using LargeCore = HalfForward<Large<Planar>, Planar>;
   if (2 * forward_grid<LargeCore>(g).blocks > device_facts().multiprocessors) {
