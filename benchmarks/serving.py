@@ -48,7 +48,8 @@ def segmenter(side: int, depth: int, channels: int) -> onnx.ModelProto:
     stride = max(side // 128, 2)
 
     def weight(*shape: int) -> Array:
-        return (random.standard_normal(shape) * np.sqrt(2 / np.prod(shape[1:]))).astype(np.float32)
+        scale = np.sqrt(2 / np.prod(shape[1:]))
+        return np.asarray(random.standard_normal(shape) * scale, np.float32)
 
     constants = {
         "stem": weight(channels, 3, stride, stride),
@@ -93,7 +94,11 @@ def prepare(path: Path, model: onnx.ModelProto, least: Any, most: Any, device: s
     if device == "cpu":
         onnx.save(model, path)
     elif not path.exists():
-        shapes = {"min_shapes": {"x": least}, "opt_shapes": {"x": least}, "max_shapes": {"x": most}}
+        shapes: dict[str, Any] = {
+            "min_shapes": {"x": least},
+            "opt_shapes": {"x": least},
+            "max_shapes": {"x": most},
+        }
         trtgraft.build(model, path, plugins="all", optimization_level=1, **shapes)
     return path
 
@@ -254,7 +259,10 @@ def throughput(path: Path, address: str, pool: Pool, flags: argparse.Namespace) 
 
 def latency(path: Path, address: str, pool: Pool, flags: argparse.Namespace) -> Figures:
     with trtgraft.Session(path, flags.device) as session:
-        times = timed_runs(session, np.ones((1, 3, 8, 8), np.float32), flags.seconds / 8)
+        x = np.ones((1, 3, 8, 8), np.float32)
+        # A slow first run could otherwise be the whole baseline, and flatter the server.
+        session.run({"x": x})
+        times = timed_runs(session, x, flags.seconds / 8)
     direct = _percentiles(times[len(times) // 10 :], "in_process_")
     pool.apply(small_client, (address, 0, 100, False))
     figures = summarise([pool.apply(small_client, (address, 1, flags.requests // 10, False))])

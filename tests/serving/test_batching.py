@@ -108,7 +108,7 @@ def test_a_request_that_fails_in_a_batch_fails_alone() -> None:
 
 def test_inputs_that_broadcast_are_not_merged() -> None:
     add = parse("(float[n, 2] a, float[m, 2] b) => (float[k, 2] y) { y = Add(a, b) }")
-    one, two = np.float32([[1, 2]]), np.float32([[10, 20], [30, 40]])
+    one, two = np.array([[1, 2]], np.float32), np.array([[10, 20], [30, 40]], np.float32)
     requests = [{"a": one, "b": one}, {"a": one, "b": two}, {"a": two * 2, "b": one}]
     with running({"up": add}, contexts=1, batching="on") as server:
         futures = queue_together(server, requests)

@@ -130,7 +130,7 @@ def test_the_command_describes_a_real_engine(tmp_path: Path) -> None:
             large = Resize<mode = "linear">(x, , scales)
             y = ArgMax<axis = 1>(large)
         }""")
-    shapes = {"min_shapes": {"x": (1, 5, 8, 8)}, "max_shapes": {"x": (4, 5, 8, 8)}}
+    shapes: dict[str, Any] = {"min_shapes": {"x": (1, 5, 8, 8)}, "max_shapes": {"x": (4, 5, 8, 8)}}
     engine = trtgraft.build(model, tmp_path / "m.engine", optimization_level=0, **shapes).path
     outcome = run_cli("triton", engine, "-o", tmp_path / "repository")
     assert outcome.status == 0, outcome.stderr
