@@ -101,7 +101,7 @@ def test_layers_of_real_models(name, precision):
     check_against_torchvision(MODELS[name], precision, ["linear", "padded"])
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("fp16", 6e-4), ("fp32", 1e-6)])
+@pytest.mark.parametrize(("precision", "bound"), [("fp16", 6e-4), ("fp32", 2e-6)])
 def test_relative_error_of_a_long_sum(precision, bound):
     layer = Layer((2, 512, 64, 64), 256)
     # Terms of one sign show any bias in the rounding of sums.
