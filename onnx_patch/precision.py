@@ -29,6 +29,10 @@ _DELICATE = frozenset(
         *("GlobalLpPool", "LpNormalization", "LpPool"),
     }
 )
+# Their results may be far beyond half precision's range until a Div brings them back.
+_UNBOUNDED = ("CumSum", "Exp", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare")
+# What stands between such a result and its Div: a change of shape, or a guard against zero.
+_BEFORE_DIVISION = ("Add", "Clip", "Expand", "Identity", "Max", "Reshape", "Squeeze", "Unsqueeze")
 # TensorRT-RTX refuses to build these in bfloat16.
 _NO_BFLOAT16 = ("ConvTranspose", "HardSwish")
 _ANY_TYPE = ("Shape", "Size", "Cast")
@@ -39,14 +43,16 @@ def convert_precision(model: onnx.ModelProto, precision: str) -> onnx.ModelProto
     """A copy of `model` that computes in "fp16" or "bf16". Its inputs and outputs keep their types.
 
     Sampling positions, shape arithmetic, reductions, powers, quantised layers, unknown operators
-    and nodes with a constant that does not fit stay float32.
+    and nodes with a constant that does not fit stay float32, as does a division of or by a sum,
+    a count or a guard against zero.
     """
     if precision not in _PRECISIONS:
         raise ModelError(f"precision must be fp16 or bf16, not {precision!r}")
     graph, half = import_model(model), _PRECISIONS[precision]
     types: dict[Node, DType] = dict.fromkeys(find_position_nodes(graph), FLOAT32)
+    divisions = _delicate_divisions(graph, half)
     for node in graph.nodes():
-        if node not in types and _may_narrow(graph, node, half):
+        if node not in types and node not in divisions and _may_narrow(graph, node, half):
             types[node] = half
     _Retyper(graph).run(types)
     return export_model(graph)
@@ -66,6 +72,8 @@ def widen_positions(graph: Graph) -> None:
 def _may_narrow(graph: Graph, node: Node, half: DType) -> bool:
     if node.op in _DELICATE or node.op in _ANY_TYPE or node.op.startswith("Random"):
         return False
+    if node.op == "CastLike" and node.outputs[0].dtype != FLOAT32:
+        return False
     if half == BFLOAT16 and node.op in _NO_BFLOAT16:
         return False
     inputs = [node.inputs[index] for index in _data_edges(graph, node)[0]]
@@ -83,6 +91,33 @@ def _may_narrow(graph: Graph, node: Node, half: DType) -> bool:
     ):
         return False
     return all(_fits(graph, tensor, half) for tensor in inputs)
+
+
+def _delicate_divisions(graph: Graph, half: DType) -> set[Node]:
+    """Each Div with an operand that half precision may make infinite or zero, and its way there."""
+    nodes = graph.nodes()
+    # For each node whose result may not fit, the node that it has this from, if any.
+    causes: dict[Node, Node | None] = {}
+    for node in nodes:
+        passes_on = node.is_op(*_BEFORE_DIVISION)
+        reals = [tensor for tensor in node.inputs if tensor.dtype == FLOAT32]
+        varying = [tensor for tensor in reals if not graph.is_constant(tensor)]
+        is_count = node.is_op("Cast", "Mul") and all(map(graph.is_shape_derived, node.outputs))
+        if node.is_op(*_UNBOUNDED) or is_count:
+            causes[node] = None
+        elif passes_on and len(varying) == 1 and graph.producer(varying[0]) in causes:
+            causes[node] = graph.producer(varying[0])
+        elif passes_on and not all(_fits(graph, tensor, half) for tensor in reals):
+            causes[node] = None
+    found: set[Node] = set()
+    for division in (node for node in nodes if node.is_op("Div")):
+        for source in map(graph.producer, division.inputs):
+            if source in causes:
+                found.add(division)
+            while source is not None and source in causes and source not in found:
+                found.add(source)
+                source = causes[source]
+    return found
 
 
 def _fits(graph: Graph, tensor: Tensor, half: DType) -> bool:

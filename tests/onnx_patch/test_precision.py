@@ -141,3 +141,57 @@ def test_subgraphs_are_converted_inside():
         "float16"
     ] * 2
     assert_close(run_onnxruntime(half, feeds), run_onnxruntime(model, feeds), 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "x"),
+    [
+        pytest.param(
+            [node("ReduceSum", ["x"], "sum"), node("Div", ["sum", "count"], "y")],
+            np.full(100, 1000),
+            id="of a sum",
+        ),
+        pytest.param(
+            [
+                node("Exp", ["x"], "power"),
+                node("ReduceSum", ["power"], "sum"),
+                node("Add", ["sum", "count"], "guarded"),
+                node("Div", ["power", "guarded"], "y"),
+            ],
+            [12, 11],
+            id="of powers",
+        ),
+        pytest.param(
+            [
+                node("Size", ["x"], "size"),
+                node("Cast", ["size"], "real", to=TensorProto.FLOAT),
+                node("Div", ["x", "real"], "y"),
+            ],
+            np.full(70_000, 1000),
+            id="by a run-time count",
+        ),
+        pytest.param(
+            [
+                node("ReduceL2", ["x"], "norm"),
+                node("Clip", ["norm", "epsilon"], "guarded"),
+                node("Shape", ["x"], "shape"),
+                node("Expand", ["guarded", "shape"], "spread"),
+                node("Div", ["x", "spread"], "y"),
+            ],
+            [0, 0],
+            id="by a guarded norm",
+        ),
+    ],
+)
+def test_divisions_with_operands_that_do_not_fit(nodes, x):
+    constants = {"count": np.float32(100), "epsilon": np.float32(1e-12)}
+    model, feeds = make_model(nodes, {"x": ["n"]}, constants=constants), {"x": np.float32(x)}
+    half = onnx_patch.convert_precision(model, "fp16")
+    assert_close(run_in_stated_types(half, feeds), run_onnxruntime(model, feeds), 1e-3)
+
+
+def test_cast_like_an_integer_reads_the_whole_value():
+    nodes, feeds = [node("CastLike", ["x", "like"], "y")], {"x": np.float32([4097, 3001])}
+    model = make_model(nodes, feeds, {"y": np.int64}, {"like": np.int64(0)})
+    (actual,) = run_in_stated_types(onnx_patch.convert_precision(model, "fp16"), feeds)
+    assert actual.tolist() == [4097, 3001]
