@@ -16,12 +16,26 @@ _ENDLESS = 2**31 - 1
 
 def refine(graph: Graph, node: Node) -> None:
     rule = _RULES.get(node.op)
-    if rule is None or not node.outputs or dims.is_static(node.outputs[0].shape):
-        return
     # A malformed node keeps its unknown shape, and the host that runs it reports it.
     with contextlib.suppress(IndexError, KeyError, TypeError, ValueError, ZeroDivisionError):
-        if (shape := rule(graph, node)) is not None:
-            node.outputs[0].shape = shape
+        if node.attrs.get("ceil_mode"):
+            _forget_disputed_extents(node)
+        elif rule and not dims.is_static(node.outputs[0].shape):
+            shape = rule(graph, node)
+            if shape is not None:
+                node.outputs[0].shape = shape
+
+
+def _forget_disputed_extents(node: Node) -> None:
+    """Before opset 22 ONNX counts a last window that starts past the input. Runtimes may not."""
+    source, shape = node.inputs[0].shape, list(node.outputs[0].shape)
+    strides = node.attrs.get("strides", [1] * len(shape))
+    pads = node.attrs.get("pads", [0] * len(shape))
+    for i, (extent, count) in enumerate(zip(source[2:], shape[2:], strict=True)):
+        if dims.is_nonnegative((count - 1) * strides[i] - pads[i] - extent):
+            shape[2 + i] = _unknown(node, 2 + i)
+    for output in node.outputs:
+        output.shape = tuple(shape)
 
 
 def slice_arguments(graph: Graph, node: Node) -> list[tuple[int, Dim, Dim, int]] | None:
@@ -159,7 +173,7 @@ def _window(graph: Graph, node: Node) -> Shape | None:
     plain = attributes.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
     if source is None or inferred is None or not plain:
         return None
-    if attributes.get("ceil_mode") or "output_shape" in attributes:
+    if "output_shape" in attributes:
         return None
     count = len(source) - 2
     kernel = attributes.get("kernel_shape") or node.inputs[1].shape[2:]

@@ -15,7 +15,7 @@ from trtgraft.building.graphs import (
 )
 from trtgraft.building.old_parser import adapt_to_8_6
 from trtgraft.building.options import BuildOptions
-from trtgraft.building.profile import Profile
+from trtgraft.building.profile import Profile, resolve_profile
 from trtgraft.errors import MissingError
 from trtgraft.hosts import Host
 
@@ -24,6 +24,9 @@ def graft(
     model: onnx.ModelProto, options: BuildOptions, target: str
 ) -> tuple[onnx.ModelProto, onnx_patch.Report]:
     """A copy of the model with the plugins that the options choose. `target` is `lower`'s."""
+    if options.has_shapes:
+        # The rewrites take axes of one name to be equal.
+        model = _without_false_names(model, resolve_profile(model, options))
     if options.plugins == "none" and not options.legacy_half_pixel:
         return onnx_patch.lower(model, target=target), onnx_patch.Report(())
     result = onnx_patch.patch(
@@ -51,8 +54,7 @@ def prepare(
             set_attribute(node, "tf32", int(options.tf32))
     if host.is_8_6:
         model = adapt_to_8_6(model)
-    _name_axes_consistently(model, profile)
-    return model, report
+    return _without_false_names(model, profile), report
 
 
 def _with_ranks(model: onnx.ModelProto, profile: Profile) -> onnx.ModelProto:
@@ -70,8 +72,20 @@ def _with_ranks(model: onnx.ModelProto, profile: Profile) -> onnx.ModelProto:
     return ranked
 
 
-def _name_axes_consistently(model: onnx.ModelProto, profile: Profile) -> None:
+def _without_false_names(model: onnx.ModelProto, profile: Profile) -> onnx.ModelProto:
     """TensorRT asserts that axes of one name are equal, but exporters reuse names freely."""
+    if not _falsely_named_axes(model, profile):
+        return model
+    renamed = onnx.ModelProto()
+    renamed.CopyFrom(model)
+    for axis in _falsely_named_axes(renamed, profile):
+        axis.ClearField("dim_param")
+    return renamed
+
+
+def _falsely_named_axes(
+    model: onnx.ModelProto, profile: Profile
+) -> list[onnx.TensorShapeProto.Dimension]:
     axes = [
         (axis, tuple(shape[index] for shape in profile[value.name]))
         for value in fed_inputs(model.graph)
@@ -81,6 +95,8 @@ def _name_axes_consistently(model: onnx.ModelProto, profile: Profile) -> None:
     ranges: dict[str, set[tuple[int, ...]]] = {}
     for axis, extents in axes:
         ranges.setdefault(axis.dim_param, set()).add(extents)
-    for axis, _ in axes:
-        if axis.dim_param in NAMELESS_AXES or len(ranges[axis.dim_param]) > 1:
-            axis.ClearField("dim_param")
+    return [
+        axis
+        for axis, _ in axes
+        if axis.dim_param in NAMELESS_AXES or len(ranges[axis.dim_param]) > 1
+    ]
