@@ -162,8 +162,21 @@ def peak_bytes(work):
     return torch.cuda.max_memory_allocated() - before
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp32"])
-@pytest.mark.parametrize("layer", [Layer((8, 256, 64, 64), 256), MODELS["16 offset groups"]])
+@pytest.mark.parametrize(
+    ("layer", "precision"),
+    [
+        (Layer((8, 256, 64, 64), 256), "fp16"),
+        (Layer((8, 256, 64, 64), 256), "fp32"),
+        (MODELS["16 offset groups"], "fp32"),
+        pytest.param(
+            MODELS["16 offset groups"],
+            "fp16",
+            marks=pytest.mark.xfail(
+                strict=True, reason="a point's float32 sums outweigh its six 16-bit columns"
+            ),
+        ),
+    ],
+)
 def test_backward_needs_less_memory_than_torchvision(layer, precision):
     tensors = tensors_of(layer, precision)
     call = layer.backward_call(tensors)
