@@ -9,7 +9,7 @@
 
 namespace trtgraft::deform {
 
-// A kernel's rough times in clock cycles, as measured on an H100.
+// A kernel's estimated times in clock cycles on an H100. Only their ratios matter.
 struct Costs {
   const char* name;
   int step, tile;
