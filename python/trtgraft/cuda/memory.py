@@ -16,6 +16,10 @@ from trtgraft.cuda.streams import DEFAULT_STREAM, order_after
 _POOL_KEEPS_BYTES = 2 << 30
 _REGISTER_PORTABLE = 1
 
+# The stream of each live allocation. The collector finalises a cycle in any order, so a reference
+# from the allocation alone would let its stream be destroyed before it is freed there.
+_streams_in_use: dict[int, int] = {}
+
 
 @functools.cache
 def _pool(device: int) -> Any:
@@ -55,6 +59,8 @@ class DeviceMemory(Resource):
                 self._stream = stream
                 pointer = check(cu.cuMemAllocFromPoolAsync(max(size, 1), pool, stream), action)
         self.pointer = int(pointer)
+        if self._stream is not None:
+            _streams_in_use[id(self)] = self._stream
         self._live = True
 
     def share_with(self, stream: int) -> None:
@@ -72,6 +78,7 @@ class DeviceMemory(Resource):
         elif self._readers:
             order_after(self._stream, DEFAULT_STREAM)
         cu.cuMemFreeAsync(self.pointer, self._stream)
+        del _streams_in_use[id(self)]
 
 
 class PinnedMemory(Resource):

@@ -22,6 +22,12 @@ class _OwnedHandle(int):
 
     owner: object
 
+    @classmethod
+    def of(cls, value: int, owner: object) -> _OwnedHandle:
+        handle = cls(value)
+        handle.owner = owner
+        return handle
+
 
 def stream_handle(stream: Any) -> int:
     """The handle of a PyCUDA, CuPy, PyTorch or trtgraft stream. None is the default stream."""
@@ -41,9 +47,7 @@ def stream_handle(stream: Any) -> int:
         value = getattr(stream, names[0])
     if int(value) in (DEFAULT_STREAM, DEFAULT_STREAM_ALIAS):
         return DEFAULT_STREAM
-    handle = _OwnedHandle(value)
-    handle.owner = stream
-    return handle
+    return _OwnedHandle.of(value, stream)
 
 
 def synchronize(stream: int) -> None:
@@ -65,11 +69,16 @@ class Stream(Resource):
     def __init__(self) -> None:
         self.context = current_context()
         with self.context:
-            self.handle = int(check(cu.cuStreamCreate(_NON_BLOCKING), "create a stream"))
+            self._handle = int(check(cu.cuStreamCreate(_NON_BLOCKING), "create a stream"))
         self._live = True
 
+    @property
+    def handle(self) -> int:
+        """The stream lives at least as long as this number does."""
+        return _OwnedHandle.of(self._handle, self)
+
     def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
+        return 0, self._handle
 
     def synchronize(self) -> None:
         """Wait for the stream's work."""
@@ -77,7 +86,7 @@ class Stream(Resource):
             synchronize(self.handle)
 
     def _release(self) -> None:
-        cu.cuStreamDestroy(self.handle)
+        cu.cuStreamDestroy(self._handle)
 
 
 class Event(Resource):

@@ -37,7 +37,6 @@ class Call(NamedTuple):
 class LateOutputs:
     """The outputs whose shapes are known only once the engine has run."""
 
-    stream: int = 0
     memory: dict[str, cuda.DeviceMemory] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
 
@@ -159,7 +158,6 @@ class Executor:
 
     def _enqueue_plainly(self, call: Call, stream: int) -> Any:
         context, engine, started = self._spare_context(), self._engine, time.monotonic()
-        self.late.stream = stream
         bound = self._set_shapes(context, call.shapes)
         ports = (*engine.inputs, *engine.outputs)
         for port, address in zip(ports, call.inputs + call.outputs, strict=True):
@@ -193,7 +191,8 @@ class Executor:
 def _output_allocator(engine: Engine, late: LateOutputs) -> object:
     class Allocator(engine.host.module.IOutputAllocator):  # type: ignore[misc, name-defined]
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
-            late.memory[name] = cuda.DeviceMemory(size, late.stream)
+            if name not in late.memory or late.memory[name].size < size:
+                late.memory[name] = cuda.DeviceMemory(size)
             return late.memory[name].pointer
 
         def notify_shape(self, name: str, shape: Any) -> None:

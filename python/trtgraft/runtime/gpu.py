@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from trtgraft.building.profile import Shape
 from trtgraft.cuda.dlpack import dense_strides
 from trtgraft.cuda.memory import copy_on_device
 from trtgraft.cuda.streams import synchronize
-from trtgraft.errors import CudaError, InputError
+from trtgraft.errors import CudaError, InputError, TrtgraftError
 from trtgraft.runtime.engine import Engine, Port
 from trtgraft.runtime.executor import Call, Executor
 from trtgraft.runtime.in_flight import InFlight
@@ -250,6 +251,11 @@ class GpuRunner:
             return cuda.DeviceArray.empty(shape, port.stored, None, stream)
         # TensorRT may write to the same memory again without asking, so the caller gets a copy.
         memory = late.memory[name]
+        if min(shape, default=0) < 0 or math.prod(shape) * port.stored.itemsize > memory.size:
+            raise TrtgraftError(
+                f"{self.engine.host} reported the shape {shape} for output {name!r}, which "
+                f"depends on the data, but asked for only {memory.size} bytes."
+            )
         view = TensorView(memory.pointer, port.stored, shape, dense_strides(shape))
         return _copied(cuda.DeviceArray(view, memory, memory.context, stream))
 
