@@ -12,7 +12,7 @@ import onnx.inliner
 import onnx_patch
 from trtgraft import cuda
 from trtgraft.building import BuildOptions, resolve_profile
-from trtgraft.building.graphs import fed_inputs
+from trtgraft.building.graphs import NAMELESS_AXES, fed_inputs
 from trtgraft.building.note import recorded_options
 from trtgraft.building.prepare import graft
 from trtgraft.errors import InputError
@@ -36,6 +36,13 @@ class CpuRunner:
             patched = onnx.inliner.inline_local_functions(patched)
         self.outputs = tuple(spec_of(value) for value in patched.graph.output)
         self._program = Program(patched.graph, patched)
+        # The rewrites took axes of one name as equal.
+        self._named_axes = [
+            (value.name, index, axis.dim_param)
+            for value in fed_inputs(patched.graph)
+            for index, axis in enumerate(value.type.tensor_type.shape.dim)
+            if axis.dim_param not in NAMELESS_AXES
+        ]
 
     def run(self, values: Sequence[Any], stream: Any) -> dict[str, Any]:
         if stream is not None:
@@ -46,12 +53,24 @@ class CpuRunner:
                 raise InputError(f"Input {spec.name!r} is on the GPU, and the session on the CPU.")
             feeds[spec.name] = array = host_array(value, spec)
             spec.check(array.dtype, array.shape)
+        self._check_named_axes(feeds)
         results = self._program.run(feeds)
         # A result may be a feed or a weight passed through, which the caller must not share.
         return {
             spec.name: np.array(result, order="C")
             for spec, result in zip(self.outputs, results, strict=True)
         }
+
+    def _check_named_axes(self, feeds: dict[str, Any]) -> None:
+        seen: dict[str, tuple[str, int]] = {}
+        for name, index, axis in self._named_axes:
+            extent = feeds[name].shape[index]
+            first, expected = seen.setdefault(axis, (name, extent))
+            if extent != expected:
+                raise InputError(
+                    f"The model's axis {axis!r} is {expected} in input {first!r} but {extent} in "
+                    f"input {name!r}. If they may differ, give their shapes as opt_shapes."
+                )
 
     def fork(self) -> CpuRunner:
         return self
