@@ -54,7 +54,7 @@ class Operator:
             if value is not None and key not in _HOST_ATTRIBUTES
         ]
         array = (CAttribute * len(given))(
-            *((key, kind, len(values), ctypes.addressof(values)) for key, kind, values in given)
+            *(CAttribute(key, kind, len(data), ctypes.addressof(data)) for key, kind, data in given)
         )
         handle = ctypes.c_void_p()
         check(library().trtgraft_create(name.encode(), array, len(given), ctypes.byref(handle)))

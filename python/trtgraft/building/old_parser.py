@@ -167,7 +167,7 @@ def _spell_as_tensor(node: NodeProto) -> bool:
         value = np.array(attributes(node)[form], _CONSTANT_FORMS[form])
         set_attribute(node, form, None)
         set_attribute(node, "value", numpy_helper.from_array(value))
-    return node.attribute[0].name == "value"
+    return bool(node.attribute[0].name == "value")
 
 
 def _become(node: NodeProto, op_type: str, *inputs: str, **settings: Any) -> None:

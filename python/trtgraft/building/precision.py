@@ -13,7 +13,7 @@ from trtgraft.building.options import BuildOptions
 from trtgraft.hosts import Host
 
 _FLAGS = {"fp16": "FP16", "bf16": "BF16"}
-_FLAGS_OF_TYPES = {
+_FLAGS_OF_TYPES: dict[int, str] = {
     onnx.TensorProto.FLOAT16: "FP16",
     onnx.TensorProto.BFLOAT16: "BF16",
     onnx.TensorProto.FLOAT8E4M3FN: "FP8",
