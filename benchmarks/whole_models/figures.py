@@ -35,6 +35,11 @@ def table(results: Path) -> str:
     return "\n".join(lines)
 
 
+def _label(document: dict[str, Any]) -> str:
+    level = document["variants"]["auto"]["optimization_level"]
+    return TITLES[document["model"]] + ("" if level is None else f"\noptimisation level {level}")
+
+
 def chart(results: Path, output: Path) -> None:
     # Imported here because the machine that measures need not have Matplotlib.
     import matplotlib
@@ -66,7 +71,7 @@ def chart(results: Path, output: Path) -> None:
         axes.set_xticks([])
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].set_yticks(range(len(documents)), [TITLES[d["model"]] for d in documents])
+    panels[0].set_yticks(range(len(documents)), [_label(d) for d in documents])
     panels[0].invert_yaxis()
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
