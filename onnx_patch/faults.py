@@ -14,14 +14,16 @@ from onnx_patch.plugin import Plugin
 
 _KNOWN_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 _INNERMOST_AXES = {"nearest": 8, "linear": 3, "cubic": 2}
+_ROUNDS_DOWN = "TensorRT rounds down where opset 10 rounds up"
 
 
 def node_fault(graph: Graph, node: Node) -> str | None:
-    """`tensorrt_fault` for any node. None for a plugin, and for a node with no normal form."""
+    """`tensorrt_fault` for any node. None for a plugin."""
     try:
         plugin = None if node.is_plugin else normalise(graph, node)
     except Refusal:
-        return None
+        nearest = node.is_op("Resize") and node.attrs.get("mode", "nearest") == "nearest"
+        return _ROUNDS_DOWN if nearest and resize.is_legacy(graph, node) else None
     return tensorrt_fault(graph, node, plugin) if plugin else None
 
 
@@ -89,7 +91,7 @@ def _resize_spelling_fault(graph: Graph, node: Node, plugin: Plugin) -> str | No
     if plugin.attributes["coordinate_transformation_mode"] != "asymmetric":
         return "TensorRT would use asymmetric coordinates"
     if plugin.attributes.get("nearest_mode") == "ceil":
-        return "TensorRT rounds down where opset 10 rounds up"
+        return _ROUNDS_DOWN
     return None
 
 

@@ -151,3 +151,9 @@ def test_unknown_options_are_refused():
         onnx_patch.convert_precision(pad(), "int8")
     with pytest.raises(TypeError, match="ModelProto"):
         onnx_patch.patch("model.onnx")
+
+
+def test_a_kept_opset_10_resize_that_shrinks_an_axis_carries_a_warning():
+    entry = only_entry(one_node("Resize", X, {"s": np.float32([1, 1, 2, 0.5])}, opset=10))
+    assert not entry.replaced
+    assert "beware: TensorRT rounds down" in entry.reason
