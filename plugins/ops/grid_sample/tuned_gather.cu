@@ -8,6 +8,12 @@ namespace trtgraft::grid_sample {
 namespace {
 
 constexpr int kThreads = 256, kPointThreads = 512;
+// Blocks per multiprocessor. Turing's holds only 1024 threads.
+#if __CUDA_ARCH__ == 750
+constexpr int kPointBlocks = 2;
+#else
+constexpr int kPointBlocks = 3;
+#endif
 // Up to here a thread per point writes as well as a thread per channel.
 constexpr int kFewChannels = 4;
 
@@ -42,7 +48,7 @@ struct Tiling {
 
 // A thread per point. For images, for huge batches of tiny maps, and for any strides.
 template <typename T, typename Pixels>
-__global__ void __launch_bounds__(kPointThreads, Pixels::kCount > 8 ? 2 : 3)
+__global__ void __launch_bounds__(kPointThreads, Pixels::kCount > 8 ? 2 : kPointBlocks)
     per_point_kernel(const __grid_constant__ Problem p, const Tiling tiling, int block_channels) {
   const int point = tiling.point();
   if (point < 0) return;
