@@ -36,7 +36,7 @@ def table(results: Path) -> str:
 
 
 def _label(document: dict[str, Any]) -> str:
-    level = document["variants"]["auto"]["optimization_level"]
+    level = document["variants"]["auto"].get("optimization_level")
     return TITLES[document["model"]] + ("" if level is None else f"\noptimisation level {level}")
 
 
