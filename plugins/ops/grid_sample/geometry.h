@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/operator.h"
+#include "core/product.h"
 
 namespace trtgraft::grid_sample {
 
@@ -52,16 +53,6 @@ struct AxisTaps {
   // The derivative of the weight by the grid's coordinate.
   A slope[kTaps];
 };
-
-// Never fused into an addition, so that the CPU and every kernel round a tie alike.
-GRAFT_HD float product(float a, float b) {
-#ifdef __CUDA_ARCH__
-  return __fmul_rn(a, b);
-#else
-  return a * b;
-#endif
-}
-GRAFT_HD double product(double a, double b) { return a * b; }
 
 // Folds a position into the image, and negates `slope` at each reflection.
 template <typename A>

@@ -6,18 +6,10 @@
 
 #include <cmath>
 
+#include "core/product.h"
 #include "ops/nms/candidates.cuh"
 
 namespace trtgraft::nms {
-
-// Never fused into a sum, so that both devices decide a tie with the threshold alike.
-GRAFT_HD float product(float a, float b) {
-#ifdef __CUDA_ARCH__
-  return __fmul_rn(a, b);
-#else
-  return a * b;
-#endif
-}
 
 struct alignas(8) UprightBox {
   float left, top, right, bottom, size;
