@@ -21,7 +21,7 @@ _ARITHMETIC = frozenset(
     {
         *("Abs", "Add", "Ceil", "Clip", "CumSum", "Div", "Floor", "Max", "Min", "Mod", "Mul"),
         *("Neg", "Pow", "Reciprocal", "Round", "Sqrt", "Sub", "Sum", "Where", "ReduceSum"),
-        *("Atan", "Cos", "Exp", "Sigmoid", "Sin", "Tan", "Tanh", "AffineGrid", "Range"),
+        *("Atan", "Cos", "Exp", "Log", "Sigmoid", "Sin", "Tan", "Tanh", "AffineGrid", "Range"),
         *("Cast", "CastLike", "Concat", "ConstantOfShape", "Expand", "Flatten", "Gather"),
         *("GatherElements", "GatherND", "Identity", "Pad", "Reshape", "Resize", "ScatterND"),
         *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),

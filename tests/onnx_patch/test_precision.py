@@ -229,6 +229,15 @@ BEYOND_HALF = {
         ],
         [0, 0, 0, 0.66666, 1, 1, 1, 0.95],
     ),
+    "an inverse sigmoid": (
+        [
+            node("Div", ["width", "x"], "odds"),
+            node("Log", ["odds"], "logit"),
+            node("Floor", ["logit"], "class"),
+            node("OneHot", ["class", "depth", "off_on"], "y"),
+        ],
+        [0.001],
+    ),
     "a limit": (
         [node("Add", ["x", "one"], "limit"), node("Range", ["one", "limit", "one"], "y")],
         3000,
