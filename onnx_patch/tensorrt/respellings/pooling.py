@@ -76,13 +76,18 @@ def _max_pool(graph: Graph, node: Node) -> None:
     column_major = node.attrs.get("storage_order")
     planes = _count_up(sizes[0] * sizes[1]) * x.lift(product(sizes[2:]), INT64).cast(INT32)
     index = planes.reshape(*sizes[:2], *[1] * len(windows))
+    placed = {window: _placed(node, window, sizes[window.axis]) for window in windows}
+    # One Pad for all axes, since TensorRT 8.6 writes the result of each to memory.
+    _, befores, afters = zip(*placed.values(), strict=True)
+    pads = x.vector([0, 0, *befores, 0, 0, *afters])
+    if pads.known is None or pads.known.any():
+        x = x.op("Pad", pads, -np.inf)
     # Within the window, from the place where it starts.
     offset: Expression | None = None
     for window in reversed(windows):
-        axis = window.axis
-        count, before, after = _placed(node, window, sizes[axis])
+        axis, (count, before, _) = window.axis, placed[window]
         step = index.lift(product(sizes[2:axis] if column_major else sizes[axis + 1 :])).cast(INT32)
-        x, offset = _reduce(x, offset, window, (count, before, after), step)
+        x, offset = _reduce(x, offset, window, count, step)
         starts = (_count_up(count) * window.stride - before.cast(INT32)) * step
         index = index + starts.reshape(-1, *[1] * (x.rank - 1 - axis))
     replace(node, x, (index if offset is None else index + offset).cast(INT64))
@@ -93,18 +98,10 @@ def _count_up(count: Expression) -> Expression:
 
 
 def _reduce(
-    x: Expression,
-    offset: Expression | None,
-    window: _Window,
-    placed: tuple[Expression, Expression, int],
-    step: Expression,
+    x: Expression, offset: Expression | None, window: _Window, count: Expression, step: Expression
 ) -> tuple[Expression, Expression | None]:
-    """The maximum along one axis, and its offset. Neighbours on that axis are `step` apart."""
-    (count, before, after), axis, rank = placed, window.axis, x.rank
-    amounts = {axis: before, rank + axis: before.ints(after)}
-    pads = x.vector([amounts.get(place, 0) for place in range(2 * rank)])
-    if pads.known is None or pads.known.any():
-        x, offset = x.op("Pad", pads, -np.inf), offset and offset.op("Pad", pads)
+    """The maxima of `count` windows on one axis, and their offsets. Neighbours are `step` apart."""
+    axis = window.axis
 
     def tap(values: Expression, first: int) -> Expression:
         end = x.vector([(count - 1) * window.stride + (first + 1)])
