@@ -24,6 +24,8 @@ DeviceFacts device_facts() {
         10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor);
     cached.multiprocessors = get(cudaDevAttrMultiProcessorCount);
     cached.shared_bytes = get(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    cached.multiprocessor_shared_bytes = get(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+    cached.reserved_shared_bytes = get(cudaDevAttrReservedSharedMemoryPerBlock);
     cached_device = device;
   }
   return cached;

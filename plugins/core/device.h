@@ -15,6 +15,8 @@ struct DeviceFacts {
   int multiprocessors = 0;
   // The most that a block may ask for.
   int shared_bytes = 0;
+  // What the blocks on a multiprocessor have between them, and what the driver takes for each.
+  int multiprocessor_shared_bytes = 0, reserved_shared_bytes = 0;
 };
 
 // Of the current device. All zero when there is none, and the launch that follows then says why.

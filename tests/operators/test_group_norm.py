@@ -15,13 +15,15 @@ from tests.support.operators import (  # noqa: E402
 from trtgraft.errors import InputError  # noqa: E402
 
 NAME = "GraftGroupNorm"
-# Shapes and groups: ragged chunks, several slabs of channels, odd counts, and other ranks.
+# Shapes and groups: ragged chunks, several slabs of channels, odd counts, other ranks, and more
+# tiles than run at once.
 SHAPES = [
     ((2, 96, 20, 26), 96),
     ((1, 328, 9, 16), 4),
     ((3, 21, 13, 11), 7),
     ((2, 8, 3, 5, 8), 1),
     ((2, 6, 4200), 3),
+    ((450, 16, 2, 4), 2),
 ]
 INNER = {"none": lambda x: x, "relu": functional.relu, "silu": functional.silu}
 
@@ -68,9 +70,9 @@ def test_tuned(dtype, layout, geometry):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
-@pytest.mark.parametrize("geometry", [((2, 64, 220, 512), 64), ((600, 32, 4, 4), 8)], ids=str)
-def test_large_tensors_are_right_and_repeatable(layout, geometry):
-    inputs, attributes, expected = case(*geometry, torch.float16)
+@pytest.mark.parametrize("geometry", [((2, 64, 220, 512), 64), ((1, 24, 1000, 1004), 3)], ids=str)
+def test_tensors_that_overflow_shared_memory_are_right_and_repeatable(layout, geometry):
+    inputs, attributes, expected = case(*geometry, torch.float16, adds=True)
     inputs = placed(inputs, "cuda", layout)
     (first,), (second,) = (run(NAME, inputs, attributes, "tuned")[0] for _ in range(2))
     assert_close(first, expected)

@@ -1,23 +1,23 @@
-// Three launches. Each channel of each image is cut into chunks of pixels. `measure` finds each
-// chunk's moments, `combine` those of each group, and `apply` writes the result. All sums have a
+// One cooperative launch in three steps. Each channel of each image is cut into chunks of pixels.
+// `measure` finds each chunk's moments, `combine` those of each group, and `apply` writes the
+// result. What fits in shared memory stays there in between, and is read only once. All sums have a
 // fixed order.
+
+#include <cooperative_groups.h>
 
 #include <algorithm>
 
 #include "core/device.h"
 #include "core/element.cuh"
 #include "core/integer.h"
-#include "core/pack.cuh"
 #include "core/warp.cuh"
 #include "ops/group_norm/geometry.h"
+#include "ops/group_norm/walk.cuh"
 
 namespace trtgraft::group_norm {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / kWarp;
-// Chunks are sized so that this many blocks on each multiprocessor do the whole tensor at once.
-constexpr int kResidentBlocks = 3;
-constexpr int kLoadsInFlight = 4;
+constexpr int kResidentBlocks = 2;
 // In pixels. The least bounds the workspace. The most bounds the digits that a chunk's variance
 // loses when its first value is an outlier.
 constexpr int kLeastChunk = 64, kMostChunk = 2048;
@@ -26,8 +26,12 @@ struct Plan {
   Geometry g;
   // Pixels in a chunk, and chunks in a channel.
   int chunk, chunks;
-  // Channels-last: the packs of a pixel that a block takes, and the blocks that a pixel needs.
+  // Channels-last: the packs of a pixel that a tile takes, and the tiles that a pixel needs.
   int width, slabs;
+  // A block takes one tile in each round.
+  int tiles;
+  // The most packs that a thread has of one tile, and how many it can keep in all.
+  int packs, slots;
   // [N, C] and [N, C, chunks]
   Affine<float>* affines;
   Moments<float>* moments;
@@ -35,95 +39,12 @@ struct Plan {
   __device__ int length_of(int index) const {
     return min(chunk, static_cast<int>(g.pixels) - index * chunk);
   }
-};
 
-// A thread's packs of one chunk: `count` of them, `step` elements apart. It may have none.
-struct Walk {
-  int64_t start;
-  int step, count;
-};
-
-// Linear: a warp takes a chunk of one channel, and a pack holds N of its pixels.
-template <int N>
-struct LinearPlace {
-  int64_t number, plane, origin;
-  int length;
-  Walk walk;
-
-  __device__ explicit LinearPlace(const Plan& p) {
-    const uint32_t warp = blockIdx.x * kWarps + warp_index(), index = warp % p.chunks;
-    number = warp;
-    plane = warp / p.chunks;
-    origin = plane * p.g.pixels + index * p.chunk;
-    length = plane < p.g.x.shape[0] * p.g.x.shape[1] ? p.length_of(index) : 0;
-    walk = {origin + lane_index() * N, kWarp * N, divide_up(length / N - lane_index(), kWarp)};
+  __device__ Walk walk(int round, int64_t start, int step, int count) const {
+    const int slot = min(round, slots) * packs;
+    return {start, step, count, slot, max(min(count, slots - slot), 0)};
   }
 };
-
-// Channels-last: a block takes a chunk of up to kWarp packs of channels, in rows of threads.
-template <int N>
-struct ChannelsLastPlace {
-  int64_t first_plane, origin;
-  int index, length, rows, first_channel, channel;
-  Walk walk;
-
-  __device__ explicit ChannelsLastPlace(const Plan& p) {
-    const int channels = p.g.x.shape[1], stride = channels + p.g.x.channel_padding;
-    const int64_t image = blockIdx.x / p.slabs / p.chunks;
-    const int row = threadIdx.x / p.width;
-    index = blockIdx.x / p.slabs % p.chunks;
-    length = p.length_of(index);
-    rows = kThreads / p.width;
-    first_plane = image * channels;
-    first_channel = blockIdx.x % p.slabs * p.width * N;
-    channel = first_channel + threadIdx.x % p.width * N;
-    origin = (image * p.g.pixels + index * p.chunk) * stride;
-    walk = {origin + row * stride + channel, rows * stride,
-            row < rows && channel < channels ? divide_up(length - row, rows) : 0};
-  }
-};
-
-// Calls add(i, x) for the i-th element of each pack.
-template <typename T, int N, typename Add>
-__device__ __forceinline__ void read_packs(const T* x, const Walk& walk, Add&& add) {
-  for (int done = 0; done < walk.count; done += kLoadsInFlight) {
-    Pack<T, N> packs[kLoadsInFlight];
-#pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k) {
-      packs[k] = load_pack<N>(x + walk.start + min(done + k, walk.count - 1) * walk.step);
-    }
-#pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k) {
-      if (done + k >= walk.count) break;
-#pragma unroll
-      for (int i = 0; i < N; ++i) add(i, static_cast<float>(packs[k].item[i]));
-    }
-  }
-}
-
-// Goes backwards, since what was measured last is the likeliest to be in the cache still.
-template <typename T, int N, typename Normalise>
-__device__ __forceinline__ void write_packs(const Geometry& g, const Walk& walk,
-                                            Normalise&& normalise) {
-  for (int last = walk.count - 1; last >= 0; last -= kLoadsInFlight) {
-    Pack<T, N> packs[kLoadsInFlight], addends[kLoadsInFlight] = {};
-#pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k) {
-      const int64_t offset = walk.start + max(last - k, 0) * walk.step;
-      packs[k] = load_pack<N>(g.x.as<const T>() + offset);
-      if (g.addend.present()) addends[k] = load_pack<N>(g.addend.as<const T>() + offset);
-    }
-#pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k) {
-      if (k > last) break;
-      float values[N];
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = normalise(i, static_cast<float>(packs[k].item[i]));
-      g.finish(values, [&](int i) { return static_cast<float>(addends[k].item[i]); });
-      write_pack(g.y.as<T>() + walk.start + (last - k) * walk.step, round_pack<T>(values));
-    }
-  }
-}
 
 template <typename A>
 __device__ __forceinline__ A warp_sum(A value) {
@@ -132,62 +53,114 @@ __device__ __forceinline__ A warp_sum(A value) {
   return value;
 }
 
+// A warp takes a chunk of one channel, and a pack holds N of its pixels.
 template <typename T, int N>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    measure_linear(const __grid_constant__ Plan p) {
-  const LinearPlace<N> place(p);
-  if (place.length == 0) return;
-  const T* x = p.g.x.as<const T>();
-  const float origin = static_cast<float>(x[place.origin]);
-  float sum = 0, squares = 0;
-  read_packs<T, N>(x, place.walk, [&](int, float value) {
-    sum += value - origin;
-    squares += (value - origin) * (value - origin);
-  });
-  const auto moments =
-      Moments<float>::around(origin, warp_sum(sum), warp_sum(squares), place.length);
-  if (lane_index() == 0) p.moments[place.number] = moments;
-}
+struct LinearTile {
+  int64_t number, plane, origin;
+  int length;
+  Walk walk;
 
-template <typename T, int N>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    measure_channels_last(const __grid_constant__ Plan p) {
-  // By row, then by channel.
-  __shared__ float2 totals[kThreads * N];
-  const ChannelsLastPlace<N> place(p);
-  const T* x = p.g.x.as<const T>();
-  const auto origins =
-      place.walk.count > 0 ? load_pack<N>(x + place.origin + place.channel) : zero_pack<T, N>();
-  float2 own[N] = {};
-  read_packs<T, N>(x, place.walk, [&](int i, float value) {
-    const float distance = value - static_cast<float>(origins.item[i]);
-    own[i].x += distance;
-    own[i].y += distance * distance;
-  });
-#pragma unroll
-  for (int i = 0; i < N; ++i) totals[threadIdx.x * N + i] = own[i];
-  __syncthreads();
-
-  static_assert(kWarp * N <= kThreads, "each of a block's channels needs a thread");
-  const int column = threadIdx.x, channel = place.first_channel + column;
-  if (column >= p.width * N || channel >= p.g.x.shape[1]) return;
-  const float origin = static_cast<float>(x[place.origin + channel]);
-  float sum = 0, squares = 0;
-#pragma unroll 8
-  for (int row = 0; row < place.rows; ++row) {
-    const float2 total = totals[row * p.width * N + column];
-    sum += total.x;
-    squares += total.y;
+  __device__ LinearTile(const Plan& p, int round) {
+    const uint32_t warp = (round * gridDim.x + blockIdx.x) * kWarps + warp_index();
+    const uint32_t index = warp % p.chunks;
+    number = warp;
+    plane = warp / p.chunks;
+    origin = plane * p.g.pixels + index * p.chunk;
+    length = plane < p.g.x.shape[0] * p.g.x.shape[1] ? p.length_of(index) : 0;
+    walk = p.walk(round, origin + lane_index() * N, kWarp * N,
+                  divide_up(length / N - lane_index(), kWarp));
   }
-  p.moments[(place.first_plane + channel) * p.chunks + place.index] =
-      Moments<float>::around(origin, sum, squares, place.length);
-}
+
+  __device__ void measure(const Plan& p) const {
+    if (length == 0) return;
+    const T* x = p.g.x.as<const T>();
+    const float first = static_cast<float>(x[origin]);
+    float sum = 0, squares = 0;
+    read_packs<T, N>(x, walk, [&](int, float value) {
+      sum += value - first;
+      squares += (value - first) * (value - first);
+    });
+    const auto moments = Moments<float>::around(first, warp_sum(sum), warp_sum(squares), length);
+    if (lane_index() == 0) p.moments[number] = moments;
+  }
+
+  __device__ void apply(const Plan& p) const {
+    if (length == 0) return;
+    const Affine<float> affine = p.affines[plane];
+    write_packs<T, N>(p.g, walk, [&](int, float x) { return affine(x); });
+  }
+};
+
+// A block takes a chunk of up to kWarp packs of channels, in rows of threads.
+template <typename T, int N>
+struct ChannelsLastTile {
+  int64_t first_plane, origin;
+  int index, length, rows, first_channel, channel;
+  Walk walk;
+
+  __device__ ChannelsLastTile(const Plan& p, int round) {
+    const int channels = p.g.x.shape[1], stride = channels + p.g.x.channel_padding;
+    const uint32_t tile = round * gridDim.x + blockIdx.x;
+    const int64_t image = tile / p.slabs / p.chunks;
+    const int row = threadIdx.x / p.width;
+    index = tile / p.slabs % p.chunks;
+    length = p.length_of(index);
+    rows = kThreads / p.width;
+    first_plane = image * channels;
+    first_channel = tile % p.slabs * p.width * N;
+    channel = first_channel + threadIdx.x % p.width * N;
+    origin = (image * p.g.pixels + index * p.chunk) * stride;
+    walk = p.walk(round, origin + row * stride + channel, rows * stride,
+                  row < rows && channel < channels ? divide_up(length - row, rows) : 0);
+  }
+
+  __device__ void measure(const Plan& p) const {
+    // By row, then by channel.
+    __shared__ float2 totals[kThreads * N];
+    static_assert(kWarp * N <= kThreads, "each of a tile's channels needs a thread");
+    const T* x = p.g.x.as<const T>();
+    const int column = threadIdx.x, summed = first_channel + column;
+    const bool sums = column < p.width * N && summed < p.g.x.shape[1];
+    const T first = sums ? x[origin + summed] : T{};
+    const auto firsts = walk.count > 0 ? load_pack<N>(x + origin + channel) : zero_pack<T, N>();
+    float2 own[N] = {};
+    read_packs<T, N>(x, walk, [&](int i, float value) {
+      const float distance = value - static_cast<float>(firsts.item[i]);
+      own[i].x += distance;
+      own[i].y += distance * distance;
+    });
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < N; ++i) totals[threadIdx.x * N + i] = own[i];
+    __syncthreads();
+
+    if (!sums) return;
+    float sum = 0, squares = 0;
+#pragma unroll 8
+    for (int row = 0; row < rows; ++row) {
+      const float2 total = totals[row * p.width * N + column];
+      sum += total.x;
+      squares += total.y;
+    }
+    p.moments[(first_plane + summed) * p.chunks + index] =
+        Moments<float>::around(static_cast<float>(first), sum, squares, length);
+  }
+
+  __device__ void apply(const Plan& p) const {
+    const int last_channel = p.g.x.shape[1] - 1;
+    Affine<float> affines[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      affines[i] = p.affines[first_plane + min(channel + i, last_channel)];
+    write_packs<T, N>(p.g, walk, [&](int i, float x) { return affines[i](x); });
+  }
+};
 
 // A block takes one group of one image.
-__global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Plan p) {
+__device__ void combine(const Plan& p, int64_t group) {
   __shared__ double2 totals[kWarps];
   const int size = static_cast<int>(p.g.x.shape[1]) / p.g.groups;
-  const int64_t first_plane = int64_t{blockIdx.x} * size;
+  const int64_t first_plane = group * size;
   const Moments<float>* parts = p.moments + first_plane * p.chunks;
   const double origin = parts[0].mean;
   double sum = 0, squares = 0;
@@ -199,6 +172,7 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Plan
     squares += count * (part.variance + distance * distance);
   }
   const double2 total = {warp_sum(sum), warp_sum(squares)};
+  __syncthreads();
   if (lane_index() == 0) totals[warp_index()] = total;
   __syncthreads();
 
@@ -209,64 +183,76 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Plan
       squares += each.y;
     }
     const auto moments = Moments<double>::around(origin, sum, squares, size * p.g.pixels);
-    p.affines[first_plane + i] = p.g.affine<float>(blockIdx.x % p.g.groups * size + i, moments);
+    const int channel = static_cast<uint32_t>(group) % p.g.groups * size + i;
+    p.affines[first_plane + i] = p.g.affine<float>(channel, moments);
   }
 }
 
-template <typename T, int N>
+template <template <typename, int> class Tile, typename T, int N>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    apply_linear(const __grid_constant__ Plan p) {
-  const LinearPlace<N> place(p);
-  if (place.length == 0) return;
-  const Affine<float> affine = p.affines[place.plane];
-  write_packs<T, N>(p.g, place.walk, [&](int, float x) { return affine(x); });
-}
-
-template <typename T, int N>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    apply_channels_last(const __grid_constant__ Plan p) {
-  const ChannelsLastPlace<N> place(p);
-  const int last_channel = p.g.x.shape[1] - 1;
-  Affine<float> affines[N];
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    affines[i] = p.affines[place.first_plane + min(place.channel + i, last_channel)];
+    normalise(const __grid_constant__ Plan p) {
+  const auto grid = cooperative_groups::this_grid();
+  const int rounds = divide_up<int>(p.tiles - blockIdx.x, gridDim.x);
+#pragma unroll 1
+  for (int round = 0; round < rounds && round * p.packs < p.slots; ++round) {
+    keep_packs<T, N>(p.g.x.as<const T>(), Tile<T, N>(p, round).walk);
   }
-  write_packs<T, N>(p.g, place.walk, [&](int i, float x) { return affines[i](x); });
+  // Backwards, so that the kept packs of the first rounds arrive meanwhile.
+#pragma unroll 1
+  for (int round = rounds - 1; round >= 0; --round) Tile<T, N>(p, round).measure(p);
+  grid.sync();
+  const int64_t groups = p.g.x.shape[0] * p.g.groups;
+#pragma unroll 1
+  for (int64_t group = blockIdx.x; group < groups; group += gridDim.x) combine(p, group);
+  grid.sync();
+#pragma unroll 1
+  for (int round = 0; round < rounds; ++round) Tile<T, N>(p, round).apply(p);
 }
 
-// Cuts each of `lines` into chunks, about one for each of `workers`, in multiples of `unit` pixels.
+// Cuts each of `lines` into chunks, in multiples of `unit` pixels, so that `workers` have about as
+// many each.
 void cut(Plan& p, int64_t lines, int64_t workers, int unit) {
-  const int64_t even = divide_up(p.g.pixels, std::max<int64_t>(workers / lines, 1));
+  const int64_t rounds = divide_up(lines * divide_up<int64_t>(p.g.pixels, kMostChunk), workers);
+  const int64_t even = divide_up(p.g.pixels, rounds * workers / lines);
   p.chunk = round_up(std::clamp<int64_t>(even, kLeastChunk, kMostChunk), unit);
   p.chunks = divide_up(p.g.pixels, p.chunk);
+  p.packs = p.chunk / unit;
 }
 
 template <typename T, int N>
 Status launch(const Call& call, const Geometry& g, bool linear) {
+  const auto kernel = linear ? normalise<LinearTile, T, N> : normalise<ChannelsLastTile, T, N>;
+  const DeviceFacts device = device_facts();
+  cudaFuncAttributes attributes;
+  GRAFT_TRY(allow_all_shared_memory(kernel, attributes));
+  const int room = device.multiprocessor_shared_bytes / kResidentBlocks -
+                   device.reserved_shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+  const int most_slots = kKeeps<T, N> ? std::max(room, 0) / kSlotBytes : 0;
+  // Blocks wait for each other, so there can be no more than run at once.
+  int resident = 0;
+  GRAFT_TRY(check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kThreads,
+                                                                     most_slots * kSlotBytes)));
+  const int workers = device.multiprocessors * std::clamp(resident, 1, kResidentBlocks);
+
   const int64_t images = g.x.shape[0], planes = images * g.x.shape[1];
-  const int resident = device_facts().multiprocessors * kResidentBlocks;
   Plan p{};
   p.g = g;
   p.affines = static_cast<Affine<float>*>(call.workspace);
   p.moments = reinterpret_cast<Moments<float>*>(p.affines + planes);
-  unsigned blocks;
   if (linear) {
-    cut(p, planes, resident * kWarps, kWarp * N);
-    blocks = divide_up(planes * p.chunks, kWarps);
+    cut(p, planes, workers * kWarps, kWarp * N);
+    p.tiles = divide_up(planes * p.chunks, kWarps);
   } else {
     const int packs = divide_up(g.x.shape[1], N);
     p.slabs = divide_up(packs, kWarp);
     p.width = divide_up(packs, p.slabs);
-    cut(p, images * p.slabs, resident, kThreads / p.width);
-    blocks = images * p.slabs * p.chunks;
+    cut(p, images * p.slabs, workers, kThreads / p.width);
+    p.tiles = images * p.slabs * p.chunks;
   }
-  const auto measure = linear ? measure_linear<T, N> : measure_channels_last<T, N>;
-  const auto apply = linear ? apply_linear<T, N> : apply_channels_last<T, N>;
-  measure<<<blocks, kThreads, 0, call.stream>>>(p);
-  combine<<<static_cast<unsigned>(images * g.groups), kThreads, 0, call.stream>>>(p);
-  apply<<<blocks, kThreads, 0, call.stream>>>(p);
-  return check_launch();
+  p.slots = std::min<int64_t>(most_slots, int64_t{p.packs} * divide_up(p.tiles, workers));
+  void* arguments[] = {&p};
+  return check_cuda(cudaLaunchCooperativeKernel(kernel, std::min(p.tiles, workers), kThreads,
+                                                arguments, p.slots * kSlotBytes, call.stream));
 }
 
 int64_t most_chunks(const Geometry& g) {
