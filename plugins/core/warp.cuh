@@ -17,4 +17,14 @@ __device__ __forceinline__ uint32_t uniform_warp_index() {
   return __shfl_sync(~0u, threadIdx.x / kWarp, 0);
 }
 
+// Over each run of `lanes` lanes, a power of two. All lanes must call this together.
+template <typename A>
+__device__ __forceinline__ A warp_sum(A value, int lanes = kWarp) {
+#pragma unroll
+  for (int bit = kWarp / 2; bit > 0; bit /= 2) {
+    if (bit < lanes) value += __shfl_xor_sync(~0u, value, bit);
+  }
+  return value;
+}
+
 }  // namespace trtgraft

@@ -69,6 +69,18 @@ def test_tuned(dtype, layout, geometry):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", TUNED_TYPES, ids=str)
+@pytest.mark.parametrize("layout", [*LAYOUTS, "unaligned"])
+def test_one_pixel_and_one_group_is_a_layer_norm(dtype, layout):
+    for rows, channels, adds in [(70, 96, False), (9, 180, True), (3, 1544, False), (130, 5, True)]:
+        inputs, attributes, expected = case((rows, channels, 1, 1), 1, dtype, adds=adds, mean=3)
+        (y,), kernel = run(NAME, placed(inputs, "cuda", layout), attributes, "tuned")
+        assert kernel.startswith("rows")
+        assert_close(y, expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("geometry", [((2, 64, 220, 512), 64), ((1, 24, 1000, 1004), 3)], ids=str)
 def test_tensors_that_overflow_shared_memory_are_right_and_repeatable(layout, geometry):

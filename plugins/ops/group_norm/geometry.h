@@ -56,11 +56,30 @@ struct Geometry {
 
   GRAFT_HD int64_t group_size() const { return x.shape[1] / groups; }
 
+  bool is_rows() const { return pixels == 1 && groups == 1; }
+
+  // Of the data, the addend and the result.
+  template <typename Test>
+  bool all(Test&& test) const {
+    return test(x) && test(y) && (!addend.present() || test(addend));
+  }
+  bool is_linear() const {
+    return all([](const Tensor& t) { return t.is_linear(); });
+  }
+  bool is_channels_last() const {
+    return all([&](const Tensor& t) {
+      return t.is_channels_last() && t.channel_padding == x.channel_padding;
+    });
+  }
+  bool is_aligned() const {
+    return all([](const Tensor& t) { return t.is_aligned(16); });
+  }
+
   template <typename A>
   GRAFT_HD Affine<A> affine(int64_t channel, const Moments<double>& moments) const {
-    const double gain = scale.as<const float>()[channel * scale.stride[0]];
+    const A gain = scale.as<const float>()[channel * scale.stride[0]];
     return {static_cast<A>(moments.mean),
-            static_cast<A>(gain / std::sqrt(moments.variance + epsilon)),
+            gain / std::sqrt(static_cast<A>(moments.variance + epsilon)),
             bias.as<const float>()[channel * bias.stride[0]]};
   }
 
@@ -84,5 +103,7 @@ struct Geometry {
 Status launch_generic(const Call& call, const Geometry& geometry);
 Status launch_tuned(const Call& call, const Geometry& geometry, Launched& launched);
 size_t tuned_workspace_size(const Geometry& geometry);
+// For a geometry that is_rows(). It needs no workspace.
+Status launch_rows(const Call& call, const Geometry& geometry, Launched& launched);
 
 }  // namespace trtgraft::group_norm

@@ -39,9 +39,9 @@ class GroupNorm final : public Operator {
   }
 
   size_t workspace_size(const Call& call) const override {
-    return call.device == Device::kCuda && call.in[0].rank >= 2 && call.in[0].size() > 0
-               ? tuned_workspace_size(geometry(call))
-               : 0;
+    if (call.device != Device::kCuda || call.in[0].rank < 2 || call.in[0].size() == 0) return 0;
+    const Geometry g = geometry(call);
+    return g.is_rows() ? 0 : tuned_workspace_size(g);
   }
 
   Status run_generic(const Call& call) const override {
@@ -49,7 +49,8 @@ class GroupNorm final : public Operator {
   }
 
   Status run_tuned(const Call& call, Launched& launched) const override {
-    return launch_tuned(call, geometry(call), launched);
+    const Geometry g = geometry(call);
+    return g.is_rows() ? launch_rows(call, g, launched) : launch_tuned(call, g, launched);
   }
 
  private:

@@ -10,6 +10,7 @@
 #include "core/device.h"
 #include "core/element.cuh"
 #include "core/integer.h"
+#include "core/prefetch.cuh"
 #include "core/warp.cuh"
 #include "ops/group_norm/geometry.h"
 #include "ops/group_norm/walk.cuh"
@@ -17,6 +18,7 @@
 namespace trtgraft::group_norm {
 namespace {
 
+// With three, registers spill, and channels-last data takes 9% longer on an H200.
 constexpr int kResidentBlocks = 2;
 // In pixels. The least bounds the workspace. The most bounds the digits that a chunk's variance
 // loses when its first value is an outlier.
@@ -32,6 +34,8 @@ struct Plan {
   int tiles;
   // The most packs that a thread has of one tile, and how many it can keep in all.
   int packs, slots;
+  // Of its group, that one value has.
+  double share;
   // [N, C] and [N, C, chunks]
   Affine<float>* affines;
   Moments<float>* moments;
@@ -46,17 +50,10 @@ struct Plan {
   }
 };
 
-template <typename A>
-__device__ __forceinline__ A warp_sum(A value) {
-#pragma unroll
-  for (int bit = kWarp / 2; bit > 0; bit /= 2) value += __shfl_xor_sync(~0u, value, bit);
-  return value;
-}
-
 // A warp takes a chunk of one channel, and a pack holds N of its pixels.
 template <typename T, int N>
 struct LinearTile {
-  int64_t number, plane, origin;
+  int64_t number, plane;
   int length;
   Walk walk;
 
@@ -65,7 +62,7 @@ struct LinearTile {
     const uint32_t index = warp % p.chunks;
     number = warp;
     plane = warp / p.chunks;
-    origin = plane * p.g.pixels + index * p.chunk;
+    const int64_t origin = plane * p.g.pixels + index * p.chunk;
     length = plane < p.g.x.shape[0] * p.g.x.shape[1] ? p.length_of(index) : 0;
     walk = p.walk(round, origin + lane_index() * N, kWarp * N,
                   divide_up(length / N - lane_index(), kWarp));
@@ -74,7 +71,7 @@ struct LinearTile {
   __device__ void measure(const Plan& p) const {
     if (length == 0) return;
     const T* x = p.g.x.as<const T>();
-    const float first = static_cast<float>(x[origin]);
+    const float first = __shfl_sync(~0u, first_value<T, N>(x, walk), 0);
     float sum = 0, squares = 0;
     read_packs<T, N>(x, walk, [&](int, float value) {
       sum += value - first;
@@ -162,6 +159,7 @@ __device__ void combine(const Plan& p, int64_t group) {
   const int size = static_cast<int>(p.g.x.shape[1]) / p.g.groups;
   const int64_t first_plane = group * size;
   const Moments<float>* parts = p.moments + first_plane * p.chunks;
+  const int first_channel = static_cast<uint32_t>(group) % p.g.groups * size;
   const double origin = parts[0].mean;
   double sum = 0, squares = 0;
 #pragma unroll 4
@@ -182,9 +180,8 @@ __device__ void combine(const Plan& p, int64_t group) {
       sum += each.x;
       squares += each.y;
     }
-    const auto moments = Moments<double>::around(origin, sum, squares, size * p.g.pixels);
-    const int channel = static_cast<uint32_t>(group) % p.g.groups * size + i;
-    p.affines[first_plane + i] = p.g.affine<float>(channel, moments);
+    const auto moments = Moments<double>::around(origin, sum * p.share, squares * p.share, 1);
+    p.affines[first_plane + i] = p.g.affine<float>(first_channel + i, moments);
   }
 }
 
@@ -192,10 +189,14 @@ template <template <typename, int> class Tile, typename T, int N>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     normalise(const __grid_constant__ Plan p) {
   const auto grid = cooperative_groups::this_grid();
-  const int rounds = divide_up<int>(p.tiles - blockIdx.x, gridDim.x);
+  const int rounds = divide_up(p.tiles - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
 #pragma unroll 1
   for (int round = 0; round < rounds && round * p.packs < p.slots; ++round) {
     keep_packs<T, N>(p.g.x.as<const T>(), Tile<T, N>(p, round).walk);
+  }
+  if (const int channel = grid.thread_rank(); channel < p.g.x.shape[1]) {
+    prefetch(p.g.scale.as<const float>() + channel * p.g.scale.stride[0]);
+    prefetch(p.g.bias.as<const float>() + channel * p.g.bias.stride[0]);
   }
   // Backwards, so that the kept packs of the first rounds arrive meanwhile.
 #pragma unroll 1
@@ -237,6 +238,7 @@ Status launch(const Call& call, const Geometry& g, bool linear) {
   const int64_t images = g.x.shape[0], planes = images * g.x.shape[1];
   Plan p{};
   p.g = g;
+  p.share = 1.0 / (g.group_size() * g.pixels);
   p.affines = static_cast<Affine<float>*>(call.workspace);
   p.moments = reinterpret_cast<Moments<float>*>(p.affines + planes);
   if (linear) {
@@ -250,9 +252,10 @@ Status launch(const Call& call, const Geometry& g, bool linear) {
     p.tiles = images * p.slabs * p.chunks;
   }
   p.slots = std::min<int64_t>(most_slots, int64_t{p.packs} * divide_up(p.tiles, workers));
+  const int blocks = std::min<int64_t>(std::max<int64_t>(p.tiles, images * g.groups), workers);
   void* arguments[] = {&p};
-  return check_cuda(cudaLaunchCooperativeKernel(kernel, std::min(p.tiles, workers), kThreads,
-                                                arguments, p.slots * kSlotBytes, call.stream));
+  return check_cuda(cudaLaunchCooperativeKernel(kernel, blocks, kThreads, arguments,
+                                                p.slots * kSlotBytes, call.stream));
 }
 
 int64_t most_chunks(const Geometry& g) {
@@ -267,23 +270,17 @@ size_t tuned_workspace_size(const Geometry& g) {
 }
 
 Status launch_tuned(const Call& call, const Geometry& g, Launched& launched) {
-  const auto all = [&](auto&& test) {
-    return test(g.x) && test(g.y) && (!g.addend.present() || test(g.addend));
-  };
-  const bool linear = all([](const Tensor& t) { return t.is_linear() && !t.channel_padding; });
-  const bool channels_last = all([&](const Tensor& t) {
-    return t.is_channels_last() && t.channel_padding == g.x.channel_padding;
-  });
+  const bool linear = g.is_linear();
   // Numbers of pixels and of chunks, and offsets within a chunk, are ints.
   constexpr int64_t kLimit = 1 << 30;
-  if (!(linear || channels_last) || std::max(g.pixels, most_chunks(g)) > kLimit ||
+  if (!(linear || g.is_channels_last()) || std::max(g.pixels, most_chunks(g)) > kLimit ||
       (!linear && g.x.pixel_stride() > kLimit / kMostChunk)) {
     return Status::declined();
   }
   return with_tuned_type(g.x.type, [&](auto element) {
     using T = decltype(element);
-    const bool packed = (linear ? g.pixels : g.x.pixel_stride()) % kFullPack<T> == 0 &&
-                        all([](const Tensor& t) { return t.is_aligned(16); });
+    const bool packed =
+        (linear ? g.pixels : g.x.pixel_stride()) % kFullPack<T> == 0 && g.is_aligned();
     launched.kernel = linear ? (packed ? "linear_packs" : "linear")
                              : (packed ? "channels_last_packs" : "channels_last");
     return packed ? launch<T, kFullPack<T>>(call, g, linear) : launch<T, 1>(call, g, linear);

@@ -38,6 +38,15 @@ __device__ __forceinline__ void keep_packs(const T* x, const Walk& walk) {
   }
 }
 
+// Zero for a thread with no packs.
+template <typename T, int N>
+__device__ __forceinline__ float first_value(const T* x, const Walk& walk) {
+  if (!kKeeps<T, N> || walk.kept == 0)
+    return walk.count > 0 ? static_cast<float>(x[walk.start]) : 0;
+  wait_for_copies<0>();
+  return static_cast<float>(*walk.place<T>(0));
+}
+
 // Calls add(i, x) for the i-th element of each pack, from the last pack to the first.
 template <typename T, int N, typename Add>
 __device__ __forceinline__ void read_packs(const T* x, const Walk& walk, Add&& add) {
