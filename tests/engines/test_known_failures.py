@@ -30,13 +30,15 @@ def test_grid_sample_of_opset_20_is_linear(spatial, plugins):
     check(w.output(w.node("GridSample", x, grid, mode="linear")), plugins=plugins)
 
 
-def test_grid_sample_has_no_limit_on_the_batch():
+@pytest.mark.parametrize("plugins", ["auto", "all"])
+def test_grid_sample_has_no_limit_on_the_batch(plugins):
     w = Writer(opset=20)
     x, grid = w.input("x", (70_000, 1, 4, 4)), w.input("g", (70_000, 2, 2, 2), spread=0.6)
-    check(w.output(w.node("GridSample", x, grid)))
+    check(w.output(w.node("GridSample", x, grid)), plugins=plugins)
 
 
-def test_a_wide_grid_stays_fp32_in_an_fp16_engine():
+@pytest.mark.parametrize("plugins", ["auto", "all"])
+def test_a_wide_grid_stays_fp32_in_an_fp16_engine(plugins):
     # In fp16 these positions are whole or even pixels, which is off by over 1 on noise.
     width, w = 4000, Writer(opset=20)
     columns, rows = np.meshgrid(np.arange(width), np.arange(8))
@@ -46,7 +48,7 @@ def test_a_wide_grid_stays_fp32_in_an_fp16_engine():
     grid = w.node("Sub", w.node("Mul", w.node("Add", base, flow), scale), w.constant(1, np.float32))
     x = w.conv(w.input("x", (1, 8, 8, width)), 8, 8)
     y = w.conv(w.node("GridSample", x, grid, align_corners=1), 8, 8)
-    check(w.output(y), 1e-2, precision="fp16", optimization_level=1)
+    check(w.output(y), 1e-2, precision="fp16", optimization_level=1, plugins=plugins)
 
 
 def deform_conv(batch, channels, size, out_size, groups=1, offset_groups=1, **attributes):

@@ -79,7 +79,8 @@ def test_lowering_for_tensorrt_leaves_no_fault(reason):
         (resize((1, 1, 2), {"x": noise(1, 2, 3)}), False, "4-D"),
         (pad(mode="reflect"), True, "faster"),
         (pad(), False, "fuses constant padding"),
-        (one_node("GridSample", GRID, opset=16), True, "faster"),
+        (one_node("GridSample", X | {"grid": noise(1, 256, 256, 2)}, opset=16), True, "faster"),
+        (one_node("GridSample", GRID, opset=16), False, "1024 samples are too few"),
         (
             one_node(
                 "Resize",
@@ -136,7 +137,8 @@ def test_report_is_in_graph_order_and_is_json():
         make_node("GridSample", ["padded", "grid"], ["y"], name="warp"),
         make_node("Pad", ["x", "pads"], ["padded"], name="border"),
     ]
-    report = onnx_patch.patch(make_model(nodes, GRID, constants={"pads": [0, 0, 1, 1] * 2})).report
+    feeds = X | {"grid": noise(1, 256, 256, 2)}
+    report = onnx_patch.patch(make_model(nodes, feeds, constants={"pads": [0, 0, 1, 1] * 2})).report
     summary = json.loads(json.dumps(report.to_dict()))
     assert (summary["replaced"], summary["kept"]) == (1, 1)
     assert [(e["node"], e["rule"], e["plugin"], e["outputs"]) for e in summary["entries"]] == [

@@ -62,19 +62,20 @@ def run_in_stated_types(model, feeds):
 def test_position_nodes_stop_at_the_network():
     model, _ = wide_warp()
     assert onnx_patch.position_nodes(model) == POSITION_NODES | {"warped"}
-    assert onnx_patch.position_nodes(onnx_patch.patch(model).model) == POSITION_NODES - {
+    patched = onnx_patch.patch(model, "all", keep=["pad"]).model
+    assert onnx_patch.position_nodes(patched) == POSITION_NODES - {
         "columns",
         "to_real",
     }
 
 
-@pytest.mark.parametrize("plugins", ["auto", "required"])
+@pytest.mark.parametrize("plugins", ["all", "required"])
 def test_wide_grids_stay_float32(plugins):
     model, feeds = wide_warp()
     half = onnx_patch.convert_precision(onnx_patch.patch(model, plugins).model, "fp16")
     types = types_of(half)
     assert (types["flow"], types["moved"], types["grid"]) == ("float16", "float32", "float32")
-    assert types["warped"] == ("float16" if plugins == "auto" else "float32")
+    assert types["warped"] == ("float16" if plugins == "all" else "float32")
     assert (half.graph.input, half.graph.output) == (model.graph.input, model.graph.output)
     assert_close(run_in_stated_types(half, feeds), run_onnxruntime(model, feeds), 5e-3)
 

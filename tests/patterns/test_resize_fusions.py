@@ -30,7 +30,7 @@ def check(nodes, feeds, outputs=("y",), opset=19, **options):
 @pytest.mark.parametrize("operands", [["up", "skip"], ["skip", "up"]])
 def test_add(mode, operands):
     nodes = [resize("x", "up", mode=mode), make_node("Add", operands, ["y"])]
-    result = check(nodes, {"x": noise(2, 3, 4, 5), "skip": noise(2, 3, 8, 10)})
+    result = check(nodes, {"x": noise(2, 3, 4, 5), "skip": noise(2, 3, 8, 10)}, plugins="all")
     assert op_types(result.model) == ["GraftResize"]
 
 
@@ -55,7 +55,7 @@ def test_a_second_add_is_not_mistaken_for_the_first():
         make_node("Add", ["up", "skip"], ["sum"]),
         make_node("Add", ["sum", "skip"], ["y"]),
     ]
-    result = check(nodes, {"x": noise(1, 3, 4, 5), "skip": noise(1, 3, 8, 10)})
+    result = check(nodes, {"x": noise(1, 3, 4, 5), "skip": noise(1, 3, 8, 10)}, plugins="all")
     assert op_types(result.model) == ["GraftResize", "Add"]
 
 
@@ -248,7 +248,28 @@ def test_transposes_that_do_not_cancel_stay():
     ids=["added", "transposed"],
 )
 def test_an_absorbed_old_resize_still_reports_its_coordinates(nodes):
-    result = check(nodes, {"x": noise(1, 3, 4, 5), "skip": noise(1, 3, 8, 10)}, opset=10)
+    feeds = {"x": noise(1, 3, 4, 5), "skip": noise(1, 3, 8, 10)}
+    result = check(nodes, feeds, opset=10, plugins="all")
     (entry,) = result.report.entries
     assert entry.replaced
     assert entry.reason.count("opset 10 means asymmetric coordinates") == 1
+
+
+@pytest.mark.parametrize(
+    ("join", "mode", "side", "skipped", "reason"),
+    [
+        ("Concat", "nearest", 64, 8, None),
+        ("Concat", "nearest", 32, 8, "too small"),
+        ("Concat", "nearest", 64, 9, "copy more"),
+        ("Add", "nearest", 64, 8, "only by writing into a Concat"),
+        ("Add", "linear", 64, 8, None),
+        ("Add", "linear", 16, 8, "too small"),
+    ],
+)
+def test_auto_joins_a_resize_only_where_that_gains(join, mode, side, skipped, reason):
+    axis = {"axis": 1} if join == "Concat" else {}
+    nodes = [resize("x", "up", mode=mode), make_node(join, ["up", "skip"], ["y"], **axis)]
+    feeds = {"x": noise(1, 8, side, side), "skip": noise(1, skipped, 2 * side, 2 * side)}
+    result = check(nodes, feeds, plugins="auto")
+    assert (join in op_types(result.model)) == (reason is not None)
+    assert reason is None or reason in refusal(result, f"resize_{join.lower()}")

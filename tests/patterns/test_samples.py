@@ -41,7 +41,7 @@ def test_segmentation(sample):
 @pytest.mark.parametrize(
     ("name", "plugins"),
     [
-        ("flow", "2 GraftCorrelation, 1 GraftGridSample"),
+        ("flow", "2 GraftCorrelation"),
         ("detection", "3 GraftDeformConv, 1 GraftNms"),
         ("detr", "3 GraftDeformAttention"),
     ],

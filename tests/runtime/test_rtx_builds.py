@@ -75,7 +75,8 @@ def test_precision_converts_the_graph(in_rtx, name):
 def standard_model():
     w = Writer(opset=20)
     x = w.conv(w.input("x", ("n", 3, 16, 16)), 3, 8)
-    return w.output(w.node("GridSample", x, w.input("grid", ("n", 4, 4, 2)), name="warp")).model()
+    grid = w.input("grid", ("n", 512, 256, 2))
+    return w.output(w.node("GridSample", x, grid, name="warp")).model()
 
 
 def test_build_writes_an_engine_and_reports(in_rtx, tmp_path):
@@ -83,7 +84,7 @@ def test_build_writes_an_engine_and_reports(in_rtx, tmp_path):
     result = in_rtx(trtgraft.build, standard_model(), tmp_path / "un modèle.bin", **shapes)
     assert list(tmp_path.iterdir()) == [result.path] and is_engine_file(result.path)
     assert [(e.node, e.plugin) for e in result.report.entries] == [("warp", "GraftGridSample")]
-    assert result.profile["grid"][2] == (4, 4, 4, 2)
+    assert result.profile["grid"][2] == (4, 512, 256, 2)
 
 
 def test_no_plugins_means_tensorrt_alone(in_rtx):
@@ -93,7 +94,7 @@ def test_no_plugins_means_tensorrt_alone(in_rtx):
 def layers_pinned_for(model):
     host = find_host()
     trtgraft.load_plugins()
-    prepared = prepare(model, BuildOptions(), host)
+    prepared = prepare(model, BuildOptions(plugins="all"), host)
     network, patched = parse(host, host.module.Builder(host.log.logger), prepared), prepared.model
     nodes, positions = patched.graph.node, onnx_patch.position_nodes(patched)
     tensors = {name for node in nodes if node.name in positions for name in node.output}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.graph.dims import product
 from onnx_patch.graph.editing import Graph
-from onnx_patch.graph.ir import FLOAT64, Node, Tensor
+from onnx_patch.graph.ir import BFLOAT16, FLOAT16, FLOAT64, Node, Tensor
 from onnx_patch.ops.grid_sample.spec import MODES, PADDING_MODES
 from onnx_patch.plugin import checks
 from onnx_patch.plugin.checks import Output
@@ -16,6 +17,8 @@ from onnx_patch.tensorrt.releases import AFTER_8_6, ONLY_8_6, Releases
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 _NUMBERED = {"interpolation_mode": MODES, "padding_mode": PADDING_MODES}
+# Of the result. `benchmarks.thresholds` has the plugin lose at 2^18, tie at 2^19 and win at 2^21.
+_LEAST_ELEMENTS = 1 << 20
 
 
 def _from_grid_sample(graph: Graph, node: Node) -> Plugin | None:
@@ -76,6 +79,16 @@ def _resampler_outputs(node: Node, plugin: Plugin) -> list[Output]:
     return [first, *((node.inputs[1].dtype, shape) for _, shape in others)]
 
 
+def _worth(graph: Graph, plugin: Plugin) -> str:
+    ((dtype, shape),) = plugin_outputs(plugin)
+    if dtype in (FLOAT16, BFLOAT16):
+        return "the plugin takes float32 positions beside 16-bit data"
+    elements = None if shape is None else graph.usual(product(shape))
+    if elements is not None and elements < _LEAST_ELEMENTS:
+        raise Refusal(f"its {elements} samples are too few for a plugin to win")
+    return "the plugin samples faster"
+
+
 def _old_mode(graph: Graph, node: Node) -> None:
     node.attrs["mode"] = {new: old for old, new in _OLD_MODES.items()}[node.attrs["mode"]]
 
@@ -129,7 +142,7 @@ SPELLINGS = (
             "GridSample3D": _from_grid_sample_3d,
             "grid_sampler": _from_grid_sampler,
         },
-        worth=lambda graph, plugin: "the plugin samples faster",
+        worth=_worth,
         faults=_FAULTS,
     ),
     Spelling(

@@ -9,6 +9,7 @@ from onnx_patch.matching.rule import Match, Rule
 from onnx_patch.matching.sources import plugin_behind
 from onnx_patch.matching.validity import on_well_formed
 from onnx_patch.matching.walking import either_order, has_shape
+from onnx_patch.ops.resize import worth
 
 
 @on_well_formed
@@ -30,4 +31,4 @@ def _check(graph: Graph, add: Node) -> Match | None:
     return None
 
 
-RULE = Rule("resize_add", ("Add", "Sum"), _check)
+RULE = Rule("resize_add", ("Add", "Sum"), _check, worth=worth.with_add)

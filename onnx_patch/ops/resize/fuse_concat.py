@@ -11,6 +11,7 @@ from onnx_patch.graph.ir import INT64, Node, Tensor
 from onnx_patch.matching.rule import Match, Rule
 from onnx_patch.matching.sources import plugin_behind
 from onnx_patch.matching.validity import on_well_formed
+from onnx_patch.ops.resize import worth
 from onnx_patch.ops.resize.spec import FILTER_SETTINGS, MAX_PARTS, RESIZE, SHIFTING_COORDINATES
 from onnx_patch.plugin.form import Deferred, Input, Plugin, carrier, materialise
 
@@ -97,14 +98,4 @@ def _scaled_size(graph: Graph, extents: Shape, x: Input, factors: list[int]) -> 
     return carrier(graph, extents, values)
 
 
-def refuse_nearest(plugin: Plugin) -> None:
-    if plugin.attributes["mode"] == "nearest":
-        raise Refusal("the plugin's nearest resize is faster alone, but unmeasured inside models")
-
-
-def _worth(graph: Graph, match: Match) -> str:
-    refuse_nearest(match.plugin)
-    return "the plugin interpolates straight into the Concat's result"
-
-
-RULE = Rule("resize_concat", ("Concat",), _check, worth=_worth)
+RULE = Rule("resize_concat", ("Concat",), _check, worth=worth.with_concat)
