@@ -1,12 +1,14 @@
 """The one way from a user's model to what a host is given.
 
-import -> profile -> mend -> match -> constants -> precision -> barriers -> adapt -> export
+import -> profile -> mend -> match -> constants -> precision -> barriers -> regions -> adapt
+-> export
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx
 
@@ -23,6 +25,7 @@ from onnx_patch.passes.mend import mend_graph, mend_rest
 from onnx_patch.passes.patch import patch_graph
 from onnx_patch.passes.positions import find_position_nodes
 from onnx_patch.passes.precision import narrow
+from onnx_patch.passes.regions import Respelling
 from onnx_patch.passes.retyping import retype
 from onnx_patch.plugin.spec import SPECS
 from onnx_patch.report import Obstacle
@@ -57,7 +60,7 @@ def prepare(
     """Without a host, it is for the CPU path. `watched` tensors become outputs too."""
     if options.precision == "bf16" and host and host.is_8_6:
         raise MissingError(f"{host} has no bfloat16. Use fp16, or TensorRT 10 or newer.")
-    graph, report, kept = graft(model, options, host)
+    graph, report, kept, respelling = graft(model, options, host)
     for tensor in (t for node in graph.main.nodes for t in node.outputs if t.name in watched):
         graph.expose(tensor)
     weakly_typed = host is not None and not host.strongly_typed
@@ -69,6 +72,8 @@ def prepare(
     pinned = {tensor.name for node in kept for tensor in node.outputs}
     _add_barriers(graph, options.barriers)
     pinned.update(tensor.name for node in kept for tensor in node.outputs)
+    if respelling:
+        respelling.write()
     obstacles: tuple[Obstacle, ...] = ()
     if release := _release(host):
         mends, obstacles = adapt(graph, release)
@@ -87,10 +92,17 @@ def prepare(
     )
 
 
-def graft(
-    model: onnx.ModelProto, options: BuildOptions, host: Host | None
-) -> tuple[Graph, Report, list[Node]]:
-    """The graph with the plugins that the options choose, and the nodes that they keep in fp32."""
+class Grafted(NamedTuple):
+    graph: Graph
+    report: Report
+    kept: list[Node]
+    """The nodes that the options keep in fp32."""
+    respelling: Respelling | None
+    """Reported, but not yet written, so that the graph still has the model's own tensors."""
+
+
+def graft(model: onnx.ModelProto, options: BuildOptions, host: Host | None) -> Grafted:
+    """The graph with the plugins that the options choose."""
     profile = resolve_profile(model, options) if host or options.has_shapes else {}
     release = _release(host)
     graph, report = import_graph(model, profile=profile), Report()
@@ -128,7 +140,13 @@ def graft(
         if not (names := matching(pattern, written)):
             raise InputError(f"--fp32 names {pattern!r}, but the model computes no such node.")
         kept.update(tensor for name in names for tensor in written[name] if tensor)
-    return graph, report, [node for node in nodes if any(t.name in kept for t in node.outputs)]
+    wide = [node for node in nodes if any(t.name in kept for t in node.outputs)]
+    respelling = None
+    is_measured = host is not None and host.is_8_6 and options.precision == "fp16"
+    if is_measured and options.fuse and options.plugins in ("auto", "all"):
+        respelling = Respelling(graph, options.keep, set(wide))
+        report = replace(report, entries=report.entries + respelling.entries)
+    return Grafted(graph, report, wide, respelling)
 
 
 def _release(host: Host | None) -> Release | None:

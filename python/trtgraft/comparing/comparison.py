@@ -74,7 +74,7 @@ def examine(
     options, on_gpu = inputs.options, session.device == "cuda"
     tolerance = tolerance or choose_tolerance(model, options.precision, on_gpu and options.tf32)
     host = find_host() if on_gpu else None
-    report = session.report or graft(model, options, host)[1]
+    report = session.report or graft(model, options, host).report
     holds_plugins = options.nms or any(map(is_plugin, all_nodes(model.graph)))
     had_plugins = options.plugins != "none" and holds_plugins
     alone = not (on_gpu or had_plugins or any(entry.replaced for entry in report.entries))

@@ -87,8 +87,13 @@ class Dataflow:
 
     def entries(self, nodes: Sequence[Node]) -> list[Entry]:
         """The replacements that account for the plugins among the nodes."""
-        written = set(self.writes(nodes)) if any(node.is_plugin for node in nodes) else set()
-        return [e for e in self._report.entries if e.replaced and not written.isdisjoint(e.outputs)]
+        replaced = [entry for entry in self._report.entries if entry.replaced]
+        # A replacement that is written only just before the build still has its own node here.
+        names = {entry.node for entry in replaced}
+        written = set(self.writes(nodes))
+        if not any(node.is_plugin or node.name in names for node in nodes):
+            return []
+        return [entry for entry in replaced if not written.isdisjoint(entry.outputs)]
 
     def _evenly(self, names: Sequence[str], count: int) -> list[str]:
         """From each of `count` stretches, the tensor with the most readers: it is stored anyway."""

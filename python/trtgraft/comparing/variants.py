@@ -49,5 +49,5 @@ class Variants:
         )
 
     def dataflow(self, options: BuildOptions) -> Dataflow:
-        graph, report, _ = graft(self.model, options, self.host)
-        return Dataflow(graph, report)
+        grafted = graft(self.model, options, self.host)
+        return Dataflow(grafted.graph, grafted.report)
