@@ -68,12 +68,12 @@ struct LinearTile {
                   divide_up(length / N - lane_index(), kWarp));
   }
 
-  __device__ void measure(const Plan& p) const {
+  __device__ void measure(const Plan& p, Arrivals<T, N>& arrivals) const {
     if (length == 0) return;
     const T* x = p.g.x.as<const T>();
-    const float first = __shfl_sync(~0u, first_value<T, N>(x, walk), 0);
+    const float first = __shfl_sync(~0u, arrivals.peek(x, walk), 0);
     float sum = 0, squares = 0;
-    read_packs<T, N>(x, walk, [&](int, float value) {
+    arrivals.read(x, walk, [&](int, float value) {
       sum += value - first;
       squares += (value - first) * (value - first);
     });
@@ -111,7 +111,7 @@ struct ChannelsLastTile {
                   row < rows && channel < channels ? divide_up(length - row, rows) : 0);
   }
 
-  __device__ void measure(const Plan& p) const {
+  __device__ void measure(const Plan& p, Arrivals<T, N>& arrivals) const {
     // By row, then by channel.
     __shared__ float2 totals[kThreads * N];
     static_assert(kWarp * N <= kThreads, "each of a tile's channels needs a thread");
@@ -121,7 +121,7 @@ struct ChannelsLastTile {
     const T first = sums ? x[origin + summed] : T{};
     const auto firsts = walk.count > 0 ? load_pack<N>(x + origin + channel) : zero_pack<T, N>();
     float2 own[N] = {};
-    read_packs<T, N>(x, walk, [&](int i, float value) {
+    arrivals.read(x, walk, [&](int i, float value) {
       const float distance = value - static_cast<float>(firsts.item[i]);
       own[i].x += distance;
       own[i].y += distance * distance;
@@ -144,14 +144,34 @@ struct ChannelsLastTile {
   }
 
   __device__ void apply(const Plan& p) const {
-    const int last_channel = p.g.x.shape[1] - 1;
+    // Every block of an image reads the same few lines, so each does so only once. A row for each
+    // element of a pack spreads the threads over the banks.
+    __shared__ Affine<float> staged[N][kWarp];
+    const int column = threadIdx.x, last_channel = p.g.x.shape[1] - 1;
+    __syncthreads();
+    if (column < p.width * N) {
+      staged[column % N][column / N] =
+          p.affines[first_plane + min(first_channel + column, last_channel)];
+    }
+    __syncthreads();
     Affine<float> affines[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      affines[i] = p.affines[first_plane + min(channel + i, last_channel)];
+    for (int i = 0; i < N; ++i) affines[i] = staged[i][threadIdx.x % p.width];
     write_packs<T, N>(p.g, walk, [&](int i, float x) { return affines[i](x); });
   }
 };
+
+// The whole grid waits while `combine` does. The workspace counts, since the cache reads a sector
+// that was written in part from memory.
+__device__ void prefetch_for_combining(const Plan& p, int64_t thread) {
+  constexpr int kSectorBytes = 32;
+  const char* sector = reinterpret_cast<const char*>(p.affines) + thread * kSectorBytes;
+  const void* end = p.moments + p.g.x.shape[0] * p.g.x.shape[1] * p.chunks;
+  if (sector < end) prefetch(sector);
+  if (thread >= p.g.x.shape[1]) return;
+  prefetch(p.g.scale.as<const float>() + thread * p.g.scale.stride[0]);
+  prefetch(p.g.bias.as<const float>() + thread * p.g.bias.stride[0]);
+}
 
 // A block takes one group of one image.
 __device__ void combine(const Plan& p, int64_t group) {
@@ -190,17 +210,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     normalise(const __grid_constant__ Plan p) {
   const auto grid = cooperative_groups::this_grid();
   const int rounds = divide_up(p.tiles - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+  Arrivals<T, N> arrivals;
 #pragma unroll 1
-  for (int round = 0; round < rounds && round * p.packs < p.slots; ++round) {
-    keep_packs<T, N>(p.g.x.as<const T>(), Tile<T, N>(p, round).walk);
+  for (int round = min(rounds, divide_up(p.slots, p.packs)) - 1; round >= 0; --round) {
+    arrivals.ask(p.g.x.as<const T>(), Tile<T, N>(p, round).walk);
   }
-  if (const int channel = grid.thread_rank(); channel < p.g.x.shape[1]) {
-    prefetch(p.g.scale.as<const float>() + channel * p.g.scale.stride[0]);
-    prefetch(p.g.bias.as<const float>() + channel * p.g.bias.stride[0]);
-  }
+  prefetch_for_combining(p, grid.thread_rank());
   // Backwards, so that the kept packs of the first rounds arrive meanwhile.
 #pragma unroll 1
-  for (int round = rounds - 1; round >= 0; --round) Tile<T, N>(p, round).measure(p);
+  for (int round = rounds - 1; round >= 0; --round) Tile<T, N>(p, round).measure(p, arrivals);
   grid.sync();
   const int64_t groups = p.g.x.shape[0] * p.g.groups;
 #pragma unroll 1

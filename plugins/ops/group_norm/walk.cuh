@@ -30,46 +30,66 @@ struct Walk {
   }
 };
 
+// The packs on their way to shared memory. A thread takes them in the order that it asked for them.
 template <typename T, int N>
-__device__ __forceinline__ void keep_packs(const T* x, const Walk& walk) {
-  if constexpr (kKeeps<T, N>) {
-    for (int k = 0; k < walk.kept; ++k) copy_or_zero(walk.place<T>(k), x + walk.offset(k), true);
-    commit_copies();
-  }
-}
-
-// Zero for a thread with no packs.
-template <typename T, int N>
-__device__ __forceinline__ float first_value(const T* x, const Walk& walk) {
-  if (!kKeeps<T, N> || walk.kept == 0)
-    return walk.count > 0 ? static_cast<float>(x[walk.start]) : 0;
-  wait_for_copies<0>();
-  return static_cast<float>(*walk.place<T>(0));
-}
-
-// Calls add(i, x) for the i-th element of each pack, from the last pack to the first.
-template <typename T, int N, typename Add>
-__device__ __forceinline__ void read_packs(const T* x, const Walk& walk, Add&& add) {
-  const auto add_pack = [&](const Pack<T, N>& pack) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) add(i, static_cast<float>(pack.item[i]));
-  };
-  for (int last = walk.count - 1; last >= walk.kept; last -= kLoadsInFlight) {
-    Pack<T, N> packs[kLoadsInFlight];
-#pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k) {
-      packs[k] = load_pack<N>(x + walk.offset(max(last - k, walk.kept)));
-    }
-#pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k) {
-      if (last - k >= walk.kept) add_pack(packs[k]);
+class Arrivals {
+ public:
+  __device__ void ask(const T* x, const Walk& walk) {
+    for (int k = 0; kKeeps<T, N> && k < walk.kept; ++k, ++pending_) {
+      copy_or_zero(walk.place<T>(k), x + walk.offset(k), true);
+      commit_copies();
     }
   }
-  if (!kKeeps<T, N> || walk.kept == 0) return;
-  wait_for_copies<0>();
-#pragma unroll 2
-  for (int k = walk.kept - 1; k >= 0; --k) add_pack(shared_pack<N>(walk.place<T>(k)));
-}
+
+  // The first value of the next walk, or zero if it has none.
+  __device__ float peek(const T* x, const Walk& walk) const {
+    if (!kKeeps<T, N> || walk.kept == 0)
+      return walk.count > 0 ? static_cast<float>(x[walk.start]) : 0;
+    wait(1);
+    return static_cast<float>(*walk.place<T>(0));
+  }
+
+  // Calls add(i, x) for the i-th element of each pack: first of those that are not kept.
+  template <typename Add>
+  __device__ __forceinline__ void read(const T* x, const Walk& walk, Add&& add) {
+    const auto add_pack = [&](const Pack<T, N>& pack) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) add(i, static_cast<float>(pack.item[i]));
+    };
+    for (int last = walk.count - 1; last >= walk.kept; last -= kLoadsInFlight) {
+      Pack<T, N> packs[kLoadsInFlight];
+#pragma unroll
+      for (int k = 0; k < kLoadsInFlight; ++k) {
+        packs[k] = load_pack<N>(x + walk.offset(max(last - k, walk.kept)));
+      }
+#pragma unroll
+      for (int k = 0; k < kLoadsInFlight; ++k) {
+        if (last - k >= walk.kept) add_pack(packs[k]);
+      }
+    }
+    for (int done = 0; kKeeps<T, N> && done < walk.kept; done += kLoadsInFlight) {
+      const int count = min(kLoadsInFlight, walk.kept - done);
+      wait(count);
+      pending_ -= count;
+#pragma unroll
+      for (int k = 0; k < kLoadsInFlight; ++k) {
+        if (k < count) add_pack(shared_pack<N>(walk.place<T>(done + k)));
+      }
+    }
+  }
+
+ private:
+  // For the next `count` packs at least. The instruction takes only a constant.
+  __device__ void wait(int count) const {
+    const int later = pending_ - count;
+    if (later >= 16) return wait_for_copies<16>();
+    if (later >= 8) return wait_for_copies<8>();
+    if (later >= 4) return wait_for_copies<4>();
+    wait_for_copies<0>();
+  }
+
+  int pending_ = 0;
+};
 
 // Goes forwards, since what was measured last is the likeliest to be in the cache still.
 template <typename T, int N, typename Normalise>
