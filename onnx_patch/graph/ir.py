@@ -18,6 +18,8 @@ FORMAT_KEY = "trtgraft.format_version"
 FORMAT_VERSION = 1
 RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 """Operators that keep the elements and their order."""
+ELEMENTWISE = ("Add", "Div", "Erf", "Mul", "Relu", "Sigmoid", "Sub", "Tanh")
+"""What activations and residual sums are made of."""
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]

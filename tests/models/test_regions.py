@@ -10,6 +10,7 @@ from onnx.helper import make_node
 import trtgraft
 from benchmarks.whole_models.catalogue import MODELS
 from benchmarks.whole_models.engines import error
+from onnx_patch.passes.regions import token_layers
 from tests.models.shrunken import inputs_of, outputs_of, shrunken
 from tests.runtime.test_preparation import HOSTS
 from tests.support.onnx_models import noise, op_types, run_onnxruntime
@@ -21,6 +22,11 @@ from trtgraft.comparing.variants import Variants
 SWINS = ["swin", "swin_dynamic", "swinv2", "swin2sr", "upernet"]
 NORM = "/model/layers/layers.0/blocks/blocks.1/norm2/LayerNormalization"
 PRODUCT = "/model/layers/layers.0/blocks/blocks.1/mlp/fc2/MatMul"
+
+
+@pytest.fixture(autouse=True)
+def any_size(monkeypatch):
+    monkeypatch.setattr(token_layers, "_LEAST_ELEMENTS", 1)
 
 
 def prepared(name, model=None, host="8.6", watched=(), **options):
@@ -70,6 +76,15 @@ def test_nothing_is_respelt_where_it_was_not_measured_or_not_wanted(options):
     assert (
         not norms(result) and not counts(result)["GraftGroupNorm"] and counts(result)["Conv"] == 1
     )
+
+
+@pytest.mark.parametrize(("batch", "is_respelt"), [(2, False), (128, True)])
+def test_the_usual_shape_must_be_large(batch, is_respelt, monkeypatch):
+    monkeypatch.undo()
+    shapes = {"x0": (batch, *MODELS["swin_dynamic"].small[1:])}
+    largest = {"x0": (128, *shapes["x0"][1:])}
+    result = prepared("swin_dynamic", opt_shapes=shapes, max_shapes=largest)
+    assert bool(norms(result)) == is_respelt
 
 
 @pytest.mark.parametrize("flag", ["keep", "fp32"])
@@ -172,9 +187,15 @@ def stacks(preparation):
     return [node for node in graph.node if node.op_type == "Gather" and node.output[0] in outputs]
 
 
+def linear_convolutions(preparation):
+    nodes = preparation.model.graph.node
+    reshaped = {node.output[0] for node in nodes if node.op_type == "Reshape"}
+    return sum(n.op_type == "Conv" and n.input[0] in reshaped and not n.attribute for n in nodes)
+
+
 def test_a_decoder_loses_its_clips_and_its_unread_heads():
     result, plain = counts(prepared("rtdetr")), counts(prepared("rtdetr", fuse=False))
     assert plain["Clip"] and not result["Clip"]
     # Each of the two layers projects the value.
-    assert result["Conv"] - plain["Conv"] == 2
+    assert linear_convolutions(prepared("rtdetr")) == 2
     assert not stacks(prepared("rtdetr")) and len(stacks(prepared("rtdetr", fuse=False))) == 2

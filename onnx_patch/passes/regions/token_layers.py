@@ -10,10 +10,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from onnx_patch.graph.dims import product
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.inference.shapes import slice_arguments
-from onnx_patch.graph.ir import FLOAT32, RESHAPES, Array, Node, Tensor
+from onnx_patch.graph.ir import ELEMENTWISE, FLOAT32, RESHAPES, Array, Node, Tensor
 from onnx_patch.matching.constants import constant_value
 from onnx_patch.matching.linear import find_linear, transforms_coordinates
 from onnx_patch.matching.validity import is_well_formed
@@ -24,13 +25,17 @@ from onnx_patch.plugin.form import Plugin
 from onnx_patch.plugin.nodes import add_results
 
 _ATTENTION = "GraftWindowAttention"
-# What activations and residual sums are made of.
-_ELEMENTWISE = ("Add", "Div", "Erf", "Mul", "Relu", "Sigmoid", "Sub", "Tanh")
+# Of the largest queries, keys and values. The convolutions took 2% longer than the fused region at
+# 7.2 million, and saved 32 MiB. A smaller model has less to save, and more to lose to launches.
+_LEAST_ELEMENTS = 6_000_000
 
 
 def find(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
     """Those of the nodes that act on single tokens and are joined by such to a window attention."""
     pending = [node for node in graph.main.nodes if node.is_plugin and node.op == _ATTENTION]
+    shapes = (node.inputs[0].shape for node in pending)
+    if not any((graph.usual(product(shape)) or 0) >= _LEAST_ELEMENTS for shape in shapes if shape):
+        return []
     allowed, found = set(nodes), set(pending)
     while pending:
         for node in _neighbours(graph, pending.pop()):
@@ -69,7 +74,7 @@ def _acts_on_tokens(graph: Graph, node: Node) -> bool:
     y = node.outputs[0]
     if not has_rows(y) or graph.is_shape_derived(y):
         return False
-    if node.is_op(*_ELEMENTWISE):
+    if node.is_op(*ELEMENTWISE):
         return all(
             _per_channel(graph, t, y) is not None
             if graph.is_shape_derived(t)
@@ -150,7 +155,7 @@ class _Writer:
             return convolve(self.rows(linear.x), linear.weight, linear.bias)
         if node.is_op("LayerNormalization"):
             return self._norm(node)
-        if not node.is_op(*_ELEMENTWISE):
+        if not node.is_op(*ELEMENTWISE):
             return self.rows(node.inputs[0])
         # As in Swin V2, whose norms come before the residual sums.
         for normal, addend in either_order(node) if node.is_op("Add") else ():
@@ -163,7 +168,7 @@ class _Writer:
     def _operand(self, tensor: Tensor, result: Tensor) -> Expression:
         if not self._graph.is_shape_derived(tensor):
             return self.rows(tensor)
-        values = np.reshape(_per_channel(self._graph, tensor, result), (1, -1, 1, 1))
+        values = np.asarray(_per_channel(self._graph, tensor, result)).reshape(1, -1, 1, 1)
         return Expression(self._graph, self._graph.add_constant(values))
 
     def _norm(self, node: Node) -> Expression:
