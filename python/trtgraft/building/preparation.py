@@ -1,7 +1,7 @@
 """The one way from a user's model to what a host is given.
 
-import -> profile -> mend -> match -> constants -> precision -> barriers -> regions -> adapt
--> export
+import -> profile -> mend -> match -> constants -> savings -> precision -> barriers -> regions
+-> adapt -> export
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from onnx_patch.passes.positions import find_position_nodes
 from onnx_patch.passes.precision import narrow
 from onnx_patch.passes.regions import Respelling
 from onnx_patch.passes.retyping import retype
+from onnx_patch.passes.savings import save_work
 from onnx_patch.plugin.spec import SPECS
 from onnx_patch.report import Obstacle
 from onnx_patch.tensorrt.releases import Release
@@ -130,6 +131,9 @@ def graft(model: onnx.ModelProto, options: BuildOptions, host: Host | None) -> G
     report = replace(report, mends=mends)
     if release:
         precompute(graph)
+    is_fused = options.fuse and options.plugins in ("auto", "all")
+    if release and is_fused:
+        written |= save_work(graph, _unnamed(graph, options))
     nodes = graph.nodes()
     for node in nodes:
         if node.is_plugin and "tf32" in SPECS[node.op].attributes:
@@ -142,11 +146,22 @@ def graft(model: onnx.ModelProto, options: BuildOptions, host: Host | None) -> G
         kept.update(tensor for name in names for tensor in written[name] if tensor)
     wide = [node for node in nodes if any(t.name in kept for t in node.outputs)]
     respelling = None
-    is_measured = host is not None and host.is_8_6 and options.precision == "fp16"
-    if is_measured and options.fuse and options.plugins in ("auto", "all"):
+    if is_fused and host and host.is_8_6 and options.precision == "fp16":
         respelling = Respelling(graph, options.keep, set(wide))
         report = replace(report, entries=report.entries + respelling.entries)
     return Grafted(graph, report, wide, respelling)
+
+
+def _unnamed(graph: Graph, options: BuildOptions) -> list[Node]:
+    """The nodes of the main graph that are not to be kept, and are to get no barrier."""
+    barriers = set(options.barriers)
+    return [
+        node
+        for node in graph.nodes()
+        if node.scope is graph.main
+        and node.name not in options.keep
+        and barriers.isdisjoint(tensor.name for tensor in node.outputs)
+    ]
 
 
 def _release(host: Host | None) -> Release | None:

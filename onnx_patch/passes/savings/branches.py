@@ -1,0 +1,119 @@
+"""conv(x, a) + conv(x, b) = conv(x, a + b), with the smaller kernel set into the larger.
+
+Networks in the manner of RepVGG train with such branches, and are often exported with them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_patch.graph.editing import Graph
+from onnx_patch.graph.expressions import Expression
+from onnx_patch.graph.ir import Array, Node, Tensor
+from onnx_patch.matching.constants import constant_value
+from onnx_patch.matching.walking import nodes_between, written_by
+
+
+@dataclass(eq=False)
+class _Branch:
+    node: Node
+    weight: Array
+    bias: Array
+    taps: list[range]
+    """For each axis, where the kernel reads, counted from the pixel that it is at."""
+
+    def absorb(self, other: _Branch) -> bool:
+        """Add the other's parameters to these, if this one reads all that the other does."""
+        if _sweep(self) != _sweep(other):
+            return False
+        axes = list(zip(self.taps, other.taps, strict=True))
+        if not all(tap in mine for mine, theirs in axes for tap in theirs):
+            return False
+        indices = ([mine.index(tap) for tap in theirs] for mine, theirs in axes)
+        places = np.ix_(*map(range, self.weight.shape[:2]), *indices)
+        weight = self.weight.copy()
+        with np.errstate(all="ignore"):
+            weight[places] += other.weight
+            bias = self.bias + other.bias
+        if fits := bool(np.isfinite(weight).all() and np.isfinite(bias).all()):
+            self.weight, self.bias = weight, bias
+        return fits
+
+
+def merge_branches(graph: Graph, add: Node, allowed: Collection[Node]) -> list[Node]:
+    terms = _terms(graph, add, allowed)
+    convolutions = [node for term in terms if (node := _private(graph, term, "Conv", allowed))]
+    # The weights are read only if two convolutions share an input.
+    if len({node.inputs[0].name for node in convolutions}) == len(convolutions):
+        return []
+    branches = filter(None, (_read(graph, node) for node in convolutions))
+    hosts: list[_Branch] = []
+    absorbed: dict[str, _Branch] = {}
+    for branch in sorted(branches, key=lambda each: -math.prod(map(len, each.taps))):
+        if host := next((host for host in hosts if host.absorb(branch)), None):
+            absorbed[branch.node.outputs[0].name] = host
+        else:
+            hosts.append(branch)
+    if not absorbed:
+        return []
+    values = {term.name: Expression(graph, term) for term in terms if term.name not in absorbed}
+    for host in dict.fromkeys(absorbed.values()):
+        x = Expression(graph, host.node.inputs[0])
+        merged = x.op("Conv", x.constant(host.weight), x.constant(host.bias), **host.node.attrs)
+        values[host.node.outputs[0].name] = merged
+    summands = (values[term.name] for term in terms if term.name in values)
+    old = [*nodes_between(graph, terms, add.outputs[0]), *convolutions]
+    graph.redefine(add.outputs[0], functools.reduce(operator.add, summands).tensor)
+    return [node for node in old if node.removed]
+
+
+def _terms(graph: Graph, add: Node, allowed: Collection[Node]) -> list[Tensor]:
+    """What a tree of Adds sums, in order. An inner Add has no terms of its own."""
+    reader = graph.sole_consumer(add.outputs[0])
+    is_summed = reader in allowed and reader and reader.is_op("Add")
+    if is_summed and _private(graph, add.outputs[0], "Add", allowed):
+        return []
+    terms, pending = [], list(reversed(add.inputs))
+    while pending:
+        tensor = pending.pop()
+        if inner := _private(graph, tensor, "Add", allowed):
+            pending += reversed(inner.inputs)
+        else:
+            terms.append(tensor)
+    return terms
+
+
+def _private(graph: Graph, tensor: Tensor, op: str, allowed: Collection[Node]) -> Node | None:
+    """The node that writes the tensor, if the tensor is read just once."""
+    node, reader = written_by(graph, tensor, op), graph.sole_consumer(tensor)
+    is_private = reader and sum(each is tensor for each in reader.inputs) == 1
+    return node if is_private and node in allowed else None
+
+
+def _read(graph: Graph, conv: Node) -> _Branch | None:
+    weight, given = constant_value(graph, conv.inputs[1]), conv.input(2)
+    if weight is None or weight.ndim < 3 or conv.outputs[0].shape is None:
+        return None
+    bias = np.zeros(len(weight), weight.dtype) if given is None else constant_value(graph, given)
+    kernel = weight.shape[2:]
+    pads = conv.attrs.get("pads", [0] * 2 * len(kernel))
+    dilations = conv.attrs.get("dilations", [1] * len(kernel))
+    is_plain = conv.attrs.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    is_valid = len(pads) == 2 * len(dilations) == 2 * len(kernel) and min(dilations) > 0
+    if bias is None or bias.shape != weight.shape[:1] or not (is_plain and is_valid):
+        return None
+    axes = zip(kernel, pads, dilations, strict=False)
+    return _Branch(conv, weight, bias, [range(-pad, n * step - pad, step) for n, pad, step in axes])
+
+
+def _sweep(branch: _Branch) -> tuple[object, ...]:
+    """What two convolutions must share: the input, the groups, and the pixels that they are at."""
+    node, weight = branch.node, branch.weight
+    strides = tuple(node.attrs.get("strides", [1] * len(branch.taps)))
+    return node.inputs[0].name, weight.shape[:2], weight.ndim, strides, tuple(node.outputs[0].shape)
