@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import onnx
 
 from onnx_patch import ModelError, Report
-from trtgraft.building import BuildOptions, Progress, build_bytes
-from trtgraft.building.graphs import all_nodes, is_plugin
-from trtgraft.building.preparation import prepare
+from trtgraft.building import BuildOptions, Progress
+from trtgraft.building.builder import build_plan, building_host
+from trtgraft.building.graphs import all_nodes
+from trtgraft.building.preparation import Preparation, prepare
 from trtgraft.comparing.comparison import expect, judge
 from trtgraft.comparing.tolerances import choose_tolerance
 from trtgraft.errors import BuildError, CheckError, InputError
@@ -87,6 +88,7 @@ class _Contest:
         self.trials: list[Trial] = []
         self.best: tuple[Trial, Checked] | None = None
         self._model, self._inputs, self._progress = model, inputs, progress
+        self._host = building_host()
         self._champion: Session | None = None
         self._expectations = expect(model, inputs)
         self._seen: set[frozenset[tuple[str, ...]]] = set()
@@ -96,9 +98,11 @@ class _Contest:
             self._progress(f"{name}: {step}", fraction)
 
         try:
-            if not self._is_new(options):
+            progress("Patching the model", None)
+            prepared = prepare(self._model, options, self._host)
+            if not self._is_new(prepared):
                 return
-            plan, report, _ = build_bytes(self._model, options, progress)
+            plan, report = build_plan(prepared, progress), prepared.report
         # A node may have no standard form, or a plugin may take in the tensor of a barrier.
         except (BuildError, InputError, ModelError) as error:
             self.trials.append(Trial(name, options, Report(), problem=str(error)))
@@ -129,12 +133,9 @@ class _Contest:
         if self._champion:
             self._champion.close()
 
-    def _is_new(self, options: BuildOptions) -> bool:
-        """Different options often graft the same plugins."""
-        graph = prepare(self._model, options, None).model.graph
-        plugins = frozenset(
-            (node.op_type, *node.output) for node in all_nodes(graph) if is_plugin(node)
-        )
-        known = plugins in self._seen
-        self._seen.add(plugins)
+    def _is_new(self, prepared: Preparation) -> bool:
+        """Different options often give the same graph."""
+        nodes = frozenset((node.op_type, *node.output) for node in all_nodes(prepared.model.graph))
+        known = nodes in self._seen
+        self._seen.add(nodes)
         return not known

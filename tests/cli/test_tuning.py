@@ -6,10 +6,10 @@ import pytest
 from onnx.helper import make_node
 
 from tests.cli.models import saved
+from tests.runtime.test_preparation import HOSTS
 from tests.support.cli import run_cli
-from tests.support.onnx_models import make_model, op_types
+from tests.support.onnx_models import make_model, noise, op_types
 from trtgraft import Session, hosts, tuning
-from trtgraft.building.preparation import prepare
 from trtgraft.timing import Timing
 
 
@@ -26,10 +26,6 @@ def network(antialias=0):
 
 @pytest.fixture
 def tune(folder, monkeypatch):
-    def build(model, options, progress):
-        prepared = prepare(model, options, None)
-        return prepared.model.SerializeToString(), prepared.report, {}
-
     def open_plan(plan, allow_host_code):
         model = onnx.ModelProto.FromString(plan)
         session = Session(model, device="cpu", plugins="required", keep=["resize"])
@@ -51,7 +47,8 @@ def tune(folder, monkeypatch):
 
     monkeypatch.setattr(tuning, "runnable_host", lambda: None)
     monkeypatch.setattr(hosts, "find_host", lambda: "the CPU path")
-    monkeypatch.setattr(tuning, "build_bytes", build)
+    monkeypatch.setattr(tuning, "building_host", lambda: None)
+    monkeypatch.setattr(tuning, "build_plan", lambda made, _: made.model.SerializeToString())
     monkeypatch.setattr(tuning, "Session", open_plan)
     return run
 
@@ -93,3 +90,18 @@ def test_a_barrier_that_a_plugin_takes_in_rules_out_only_that_choice(tune):
     _, trials = tune(model, {}, "--barrier", "big")
     assert any("--barrier names 'big'" in (trial["problem"] or "") for trial in trials)
     assert any(trial["chosen"] for trial in trials)
+
+
+def test_a_graph_that_differs_in_no_plugin_is_tried_too(tune, monkeypatch):
+    nodes = [
+        make_node("Conv", ["x", "wide"], ["a"], pads=[1] * 4),
+        make_node("Conv", ["x", "narrow"], ["b"]),
+        make_node("Add", ["a", "b"], ["y"]),
+    ]
+    constants = {"wide": noise(4, 4, 3, 3), "narrow": noise(4, 4, 1, 1)}
+    monkeypatch.setattr(tuning, "building_host", lambda: HOSTS["10.8"])
+    _, trials = tune(make_model(nodes, {"x": (1, 4, 8, 8)}, constants=constants), {"Conv": 1})
+    assert [(trial["name"], trial["chosen"]) for trial in trials] == [
+        ("TensorRT alone", False),
+        ("--plugins auto", True),
+    ]
