@@ -14,17 +14,13 @@ import trtgraft
 from trtgraft import cuda, hosts
 from trtgraft._library import library, library_path
 from trtgraft.errors import TrtgraftError
+from trtgraft.hosts.jetson import USE_JETPACK, is_jetson
 from trtgraft.ops._call import call
 
 _DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
-_JETSON_RELEASE_FILE = Path("/etc/nv_tegra_release")
 _FIRST_DRIVER_OF_CUDA = {12: 525, 13: 580}
 _REINSTALL = "pip install --force-reinstall --no-deps ."
 _REBUILD = f"on this machine, and with CUDAARCHS unset: {_REINSTALL}"
-_JETPACK_TENSORRT = (
-    "use JetPack's TensorRT: sudo apt install nvidia-jetpack, then install trtgraft in an "
-    "environment made by /usr/bin/python3 -m venv --system-site-packages"
-)
 
 
 @dataclass(frozen=True)
@@ -45,10 +41,6 @@ def examine() -> list[Finding]:
     if gpu and plugins.state == "ok":
         findings.append(_kernels(gpu))
     return findings + _tensorrt(gpu, can_register=plugins.state == "ok")
-
-
-def _is_jetson() -> bool:
-    return _JETSON_RELEASE_FILE.exists()
 
 
 def _library() -> Finding:
@@ -95,7 +87,7 @@ def _hardware(gpu: cuda.DeviceInfo | None) -> list[Finding]:
             "if there is a GPU, `nvidia-smi` must list it and CUDA_VISIBLE_DEVICES must not hide "
             "it; a container needs `docker run --gpus all`"
         )
-        if _is_jetson():
+        if is_jetson():
             mend = (
                 "the user must be in the groups video and render; a container needs "
                 "`docker run --runtime nvidia`"
@@ -144,7 +136,7 @@ def _has_own_code(gpu: cuda.DeviceInfo, architectures: list[str]) -> bool:
         fitting = {"90a"}
     else:
         # Except on a Jetson, a GPU also runs the code of its lower minor versions.
-        fitting = {f"{major}{each}" for each in range(minor if _is_jetson() else 0, minor + 1)}
+        fitting = {f"{major}{each}" for each in range(minor if is_jetson() else 0, minor + 1)}
     return any(each.removesuffix("-real") in fitting for each in architectures)
 
 
@@ -194,8 +186,8 @@ def _fault(part: str, reason: str, mend: str) -> Finding:
 
 def _tensorrt_fault(part: str, reason: str, mend: str) -> Finding:
     """pip has no TensorRT for a Jetson."""
-    fault = _fault(part, reason, mend)
-    return replace(fault, mend=_JETPACK_TENSORRT) if _is_jetson() else fault
+    fault = _fault(part, reason.removesuffix(f": {USE_JETPACK}"), mend)
+    return replace(fault, mend=USE_JETPACK) if is_jetson() else fault
 
 
 def _cuda_of_wheel(host: hosts.Host) -> int | None:
@@ -212,7 +204,7 @@ def _too_old(gpu: cuda.DeviceInfo, what: str, needed: int) -> str:
 
 
 def _newer_driver(cuda_major: int) -> str:
-    if _is_jetson():
+    if is_jetson():
         return f"install a JetPack with CUDA {cuda_major}"
     release = _FIRST_DRIVER_OF_CUDA.get(cuda_major)
     return f"install NVIDIA driver {release} or newer" if release else "install a newer driver"

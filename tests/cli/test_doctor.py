@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from tests.support.cli import run_cli
-from trtgraft import cuda, doctor, hosts
+from trtgraft import MissingError, cuda, doctor, hosts
 
 H100 = cuda.DeviceInfo(0, "NVIDIA H100", (9, 0), 80 << 30, (13, 0))
 OLD_DRIVER = cuda.DeviceInfo(0, "Tesla T4", (7, 5), 16 << 30, (11, 4))
@@ -18,8 +18,8 @@ EVERY_ARCHITECTURE = "75-real 80 90a-real 100-real 120-real"
 
 @pytest.fixture(autouse=True)
 def release_file(monkeypatch, tmp_path):
-    monkeypatch.setattr(doctor, "_JETSON_RELEASE_FILE", tmp_path / "nv_tegra_release")
-    return doctor._JETSON_RELEASE_FILE
+    monkeypatch.setattr(hosts.jetson, "_RELEASE_FILE", tmp_path / "nv_tegra_release")
+    return hosts.jetson._RELEASE_FILE
 
 
 @pytest.fixture
@@ -138,6 +138,15 @@ def test_a_jetson_is_sent_to_jetpack_and_never_to_pip(kind, wheel_cuda, part, je
     assert status == 2
     assert "--system-site-packages" in found[part]["mend"]
     assert "pip install" not in found[part]["detail"] + found[part]["mend"]
+
+
+def test_a_jetson_whose_venv_hides_tensorrt_is_told_so_by_every_command(jetson, monkeypatch):
+    monkeypatch.delenv("TRTGRAFT_HOST", raising=False)
+    monkeypatch.setattr(hosts.host, "installed_hosts", list)
+    with pytest.raises(MissingError, match=r"installed: use JetPack's .*--system-site-packages"):
+        hosts.find_host()
+    (fault,) = (finding for finding in doctor.examine() if finding.part == "TensorRT")
+    assert fault.detail == "No TensorRT is installed" and "JetPack" in fault.mend
 
 
 def test_a_jetson_has_no_driver_to_install(jetson, examine):

@@ -13,6 +13,7 @@ from typing import Any
 
 from trtgraft import cuda
 from trtgraft.errors import InputError, MissingError
+from trtgraft.hosts.jetson import USE_JETPACK, is_jetson
 from trtgraft.hosts.log import Log
 
 _RTX_GPUS = frozenset({(7, 5), (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)})
@@ -79,7 +80,7 @@ class Host:
     def can_build(self) -> str | None:
         """Why engines cannot be built here, or None when they can."""
         if self.kind == "lean":
-            return f"the {self.name} has no builder (pip install 'trtgraft[tensorrt]')"
+            return f"the {self.name} has no builder ({_advice()})"
         return None if self.kind == "rtx" else self.can_run()
 
     def can_run(self) -> str | None:
@@ -90,9 +91,9 @@ class Host:
         capability = gpu.compute_capability
         described = f"the {gpu.name} (compute capability {capability[0]}.{capability[1]})"
         if self.kind == "rtx" and capability not in _RTX_GPUS:
-            return f"{self} does not run on {described}: pip install 'trtgraft[tensorrt]'"
+            return f"{self} does not run on {described}: {_advice()}"
         if self.is_8_6 and capability > _NEWEST_GPU_OF_8_6:
-            return f"{self} is older than {described}: pip install --upgrade tensorrt"
+            return f"{self} is older than {described}: {_advice('pip install --upgrade tensorrt')}"
         if not self.is_8_6 and self.release >= (10, 5) and capability < _TURING:
             return f"{self} needs a Turing or newer GPU, not {described}"
         return None
@@ -106,6 +107,10 @@ class Host:
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
+
+
+def _advice(pip: str = "pip install 'trtgraft[tensorrt]'") -> str:
+    return USE_JETPACK if is_jetson() else pip
 
 
 def _module_name(kind: str) -> str | None:
@@ -129,7 +134,8 @@ def _open(kind: str) -> Host:
     name = _module_name(kind)
     if name is None:
         package = {"lean": "tensorrt-lean"}.get(kind, f"'trtgraft[{kind}]'")
-        raise MissingError(f"{_KINDS[kind].name} is not installed: pip install {package}")
+        advice = _advice(f"pip install {package}")
+        raise MissingError(f"{_KINDS[kind].name} is not installed: {advice}")
     try:
         module = importlib.import_module(name)
     except (ImportError, OSError) as error:
@@ -151,9 +157,7 @@ def find_host() -> Host:
         return _open(chosen)
     installed = installed_hosts()
     if not installed:
-        raise MissingError(
-            "No TensorRT is installed: pip install 'trtgraft[tensorrt]', "
-            "or 'trtgraft[rtx]' to build engines with no GPU."
-        )
+        pip = "pip install 'trtgraft[tensorrt]', or 'trtgraft[rtx]' to build engines with no GPU."
+        raise MissingError(f"No TensorRT is installed: {_advice(pip)}")
     imported = [kind for kind in installed if _module_name(kind) in sys.modules]
     return _open((imported or installed)[0])
