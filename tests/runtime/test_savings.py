@@ -11,6 +11,8 @@ from tests.runtime.test_preparation import HOSTS
 from tests.support.onnx_models import make_model, noise, op_types, run_onnxruntime
 from trtgraft.building import BuildOptions
 from trtgraft.building.preparation import prepare
+from trtgraft.building.progress import silent
+from trtgraft.comparing.variants import Variants
 
 IMAGE = {"x": noise(2, 4, 9, 12)}
 SAME = {"pads": [1] * 4}
@@ -118,6 +120,13 @@ def test_options_hold_the_branches_apart(options):
     assert convolutions(branches(*MERGED["RepVGG"]), **options) == 2
 
 
+def test_other_terms_keep_their_grouping():
+    joins = [("Add", "c0 c1", "s"), ("Add", "huge minus", "zero"), ("Add", "s zero", "y")]
+    joins[:0] = [("Mul", "x x", "square"), ("Exp", "square", "huge"), ("Neg", "huge", "minus")]
+    feeds = {"x": np.full_like(IMAGE["x"], 5)}
+    assert convolutions(branches(*MERGED["RepVGG"], joins=joins), feeds) == 1
+
+
 def test_a_sum_of_weights_that_overflows_is_not_taken():
     nodes = [make_node("Conv", ["x", "w"], [name]) for name in "ab"]
     nodes.append(make_node("Add", ["a", "b"], ["y"]))
@@ -138,13 +147,15 @@ ROWS, PICKS = 20, 3
 HEAD = """
     a = MatMul (x, w)  b = Add (bias, a)  gate = Sigmoid (b)  c = Mul (b, gate)
     d = MatMul (c, last)  {}
-    scores = ReduceMax <axes = [2], keepdims = 0> (x)  best, rows = TopK (scores, k)
+    scores = Gather <axis = 2> (x, first)  best, rows = TopK (scores, k)
     column = Unsqueeze (rows, two)  {}  y = GatherElements <axis = 1> (e, indices)
 """
 TILED = "indices = Tile (column, repeats)"
 
 
-def head(ending="e = Add (d, anchors)", indices=TILED, batch=2, outputs=("y",), picks=PICKS):
+def head(
+    ending="e = Add (d, anchors)", indices=TILED, batch=2, outputs=("y",), picks=PICKS, opset=17
+):
     text = f"g (float x) => (float y) {{ {HEAD.format(ending, indices)} }}"
     nodes = list(onnx.parser.parse_graph(text).node)
     for node in nodes:
@@ -159,13 +170,14 @@ def head(ending="e = Add (d, anchors)", indices=TILED, batch=2, outputs=("y",), 
         "valid": noise(ROWS, 1),
         "mixer": noise(ROWS, ROWS),
         "k": [picks],
+        "first": 0,
         "two": [2],
         "repeats": [1, 1, 4],
         "narrow": [1, 1, 2],
         "zeros": np.zeros((1, picks, 4), np.int64),
         "steps": [0, 0, 0, -1],
     }
-    return make_model(nodes, {"x": [batch, ROWS, 6]}, outputs, constants, opset=17)
+    return make_model(nodes, {"x": [batch, ROWS, 6]}, outputs, constants, opset)
 
 
 def rows_multiplied(model, batch=2, **options):
@@ -216,3 +228,29 @@ def test_near_misses_run_on_every_row(case):
 @pytest.mark.parametrize("changes", [({"outputs": ["y", "b"]}, {}), ({}, {"keep": ["a"]})], ids=str)
 def test_the_pick_stops_at_what_is_read_or_kept(changes):
     assert rows_multiplied(head(**changes[0]), **changes[1]) == {ROWS, PICKS}
+
+
+def test_the_indices_can_have_a_barrier():
+    result = prepare(head(), BuildOptions(barriers=["indices"]), HOSTS["10.8"])
+    assert "GraftBarrier" in op_types(result.model)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [head(), branches(*MERGED["RepVGG"], joins=[("Add", "c0 c1", "s"), ("Add", "s x", "y")])],
+    ids=["rows", "branches"],
+)
+def test_the_search_for_a_repair_can_name_all_that_it_sees(model):
+    flow = Variants(model, HOSTS["8.6"], silent).dataflow(BuildOptions())
+    reals = [name for name in flow.writes(flow.nodes) if flow.tensors[name].dtype == np.float32]
+    options = BuildOptions(barriers=reals, fp32=["*", *(node.name for node in flow.nodes)])
+    assert op_types(prepare(model, options, HOSTS["8.6"]).model).count("GraftBarrier") == len(reals)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_fp32_reaches_every_part_of_a_respelt_node(fuse):
+    model = head("e = Gelu (d)", opset=20)
+    options = BuildOptions(precision="fp16", fp32=["e"], fuse=fuse)
+    result = prepare(model, options, HOSTS["8.6"])
+    (erf,) = (node for node in result.model.graph.node if node.op_type == "Erf")
+    assert erf.output[0] in result.fp32_tensors

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from onnx_patch.graph.editing import Graph
-from onnx_patch.graph.ir import Node
 from onnx_patch.matching.validity import is_well_formed
 from onnx_patch.passes.savings.branches import merge_branches
 from onnx_patch.passes.savings.picked_rows import pick_rows_first
@@ -14,9 +13,15 @@ from onnx_patch.passes.savings.picked_rows import pick_rows_first
 _SAVINGS = {"Add": merge_branches, "GatherElements": pick_rows_first}
 
 
-def save_work(graph: Graph, nodes: Sequence[Node]) -> dict[str, list[str]]:
-    """Changes only `nodes`. For each that goes, gives the tensors that now hold its work."""
-    allowed = frozenset(nodes)
+def save_work(graph: Graph, keep: Collection[str], needed: Collection[str]) -> dict[str, list[str]]:
+    """The nodes named in `keep`, and the tensors in `needed`, stay.
+
+    For each tensor that a replaced node wrote, it returns those that now hold that node's work.
+    """
+    nodes = [node for node in graph.nodes() if node.scope is graph.main and node.name not in keep]
+    written = {node: {tensor.name for tensor in node.outputs} for node in nodes}
+    # The last node of a saving need not be among these, since its result keeps its name.
+    allowed = {node for node in nodes if written[node].isdisjoint(needed)}
     heirs: dict[str, list[str]] = {}
     # Last first, so that a sum of many terms is met whole.
     for node in reversed(nodes):
@@ -25,5 +30,5 @@ def save_work(graph: Graph, nodes: Sequence[Node]) -> dict[str, list[str]]:
             count = len(graph.main.nodes)
             replaced = _SAVINGS[node.op](graph, node, allowed)
             added = [tensor.name for new in graph.main.nodes[count:] for tensor in new.outputs]
-            heirs |= {old.name: added for old in replaced}
+            heirs |= {name: added for old in replaced for name in written[old]}
     return heirs

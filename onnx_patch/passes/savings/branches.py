@@ -5,9 +5,7 @@ Networks in the manner of RepVGG train with such branches, and are often exporte
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -17,7 +15,7 @@ from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.ir import Array, Node, Tensor
 from onnx_patch.matching.constants import constant_value
-from onnx_patch.matching.walking import nodes_between, written_by
+from onnx_patch.matching.walking import written_by
 
 
 @dataclass(eq=False)
@@ -47,7 +45,8 @@ class _Branch:
 
 
 def merge_branches(graph: Graph, add: Node, allowed: Collection[Node]) -> list[Node]:
-    terms = _terms(graph, add, allowed)
+    sums = _sums(graph, add, allowed)
+    terms = (tensor for node in sums for tensor in node.inputs)
     convolutions = [node for term in terms if (node := _private(graph, term, "Conv", allowed))]
     # The weights are read only if two convolutions share an input.
     if len({node.inputs[0].name for node in convolutions}) == len(convolutions):
@@ -62,31 +61,30 @@ def merge_branches(graph: Graph, add: Node, allowed: Collection[Node]) -> list[N
             hosts.append(branch)
     if not absorbed:
         return []
-    values = {term.name: Expression(graph, term) for term in terms if term.name not in absorbed}
+    # The tensors that change, each with its new value or none. Other terms keep their grouping.
+    values: dict[str, list[Expression]] = {name: [] for name in absorbed}
     for host in dict.fromkeys(absorbed.values()):
         x = Expression(graph, host.node.inputs[0])
         merged = x.op("Conv", x.constant(host.weight), x.constant(host.bias), **host.node.attrs)
-        values[host.node.outputs[0].name] = merged
-    summands = (values[term.name] for term in terms if term.name in values)
-    old = [*nodes_between(graph, terms, add.outputs[0]), *convolutions]
-    graph.redefine(add.outputs[0], functools.reduce(operator.add, summands).tensor)
-    return [node for node in old if node.removed]
+        values[host.node.outputs[0].name] = [merged]
+    for node in reversed(sums):
+        if any(tensor.name in values for tensor in node.inputs):
+            parts = [v for t in node.inputs for v in values.get(t.name, [Expression(graph, t)])]
+            values[node.outputs[0].name] = [parts[0] + parts[1]] if len(parts) == 2 else parts
+    graph.redefine(add.outputs[0], values[add.outputs[0].name][0].tensor)
+    return [node for node in (*sums, *convolutions) if node.removed]
 
 
-def _terms(graph: Graph, add: Node, allowed: Collection[Node]) -> list[Tensor]:
-    """What a tree of Adds sums, in order. An inner Add has no terms of its own."""
+def _sums(graph: Graph, add: Node, allowed: Collection[Node]) -> list[Node]:
+    """The tree of Adds that ends in this one, readers first. Empty inside a larger tree."""
     reader = graph.sole_consumer(add.outputs[0])
     is_summed = reader in allowed and reader and reader.is_op("Add")
     if is_summed and _private(graph, add.outputs[0], "Add", allowed):
         return []
-    terms, pending = [], list(reversed(add.inputs))
-    while pending:
-        tensor = pending.pop()
-        if inner := _private(graph, tensor, "Add", allowed):
-            pending += reversed(inner.inputs)
-        else:
-            terms.append(tensor)
-    return terms
+    sums = [add]
+    for node in sums:
+        sums += filter(None, (_private(graph, tensor, "Add", allowed) for tensor in node.inputs))
+    return sums
 
 
 def _private(graph: Graph, tensor: Tensor, op: str, allowed: Collection[Node]) -> Node | None:

@@ -16,7 +16,7 @@ from onnx_patch.matching.walking import written_by
 
 
 def pick_rows_first(graph: Graph, gather: Node, allowed: Collection[Node]) -> list[Node]:
-    rows = _picked_rows(graph, gather)
+    rows = _picked_rows(graph, gather, allowed)
     layers = _layers(graph, gather, allowed) if rows else []
     # Less than a linear layer would not pay for picking from each of its operands.
     if not rows or not any(node.op == "MatMul" for node in layers):
@@ -37,7 +37,7 @@ def pick_rows_first(graph: Graph, gather: Node, allowed: Collection[Node]) -> li
     return [*layers, gather]
 
 
-def _picked_rows(graph: Graph, gather: Node) -> Tensor | None:
+def _picked_rows(graph: Graph, gather: Node, allowed: Collection[Node]) -> Tensor | None:
     """The indices [batch, picks, 1], if the node takes a few whole rows of [batch, rows, width]."""
     data, indices = gather.inputs
     if not (_is_table(data) and _is_table(indices)) or gather.attrs.get("axis", 0) not in (1, -2):
@@ -48,7 +48,11 @@ def _picked_rows(graph: Graph, gather: Node) -> Tensor | None:
         return None
     while indices.shape[2] != 1 and (repeat := written_by(graph, indices, "Expand", "Tile")):
         indices = repeat.inputs[0]
-        if not _is_table(indices) or tuple(indices.shape[:2]) != (batch, picks):
+        if (
+            repeat not in allowed
+            or not _is_table(indices)
+            or tuple(indices.shape[:2]) != (batch, picks)
+        ):
             return None
     return indices if indices.shape[2] == 1 else None
 

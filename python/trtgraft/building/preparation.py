@@ -32,8 +32,8 @@ from onnx_patch.plugin.spec import SPECS
 from onnx_patch.report import Obstacle
 from onnx_patch.tensorrt.releases import Release
 from trtgraft.building.constants import precompute
-from trtgraft.building.graphs import matching
 from trtgraft.building.options import BuildOptions
+from trtgraft.building.origins import Origins
 from trtgraft.building.profile import Profile, resolve_profile
 from trtgraft.errors import InputError, MissingError
 from trtgraft.hosts import Host
@@ -109,8 +109,7 @@ def graft(model: onnx.ModelProto, options: BuildOptions, host: Host | None) -> G
     graph, report = import_graph(model, profile=profile), Report()
     if options.nms is not None:
         append_nms_to(graph, NmsRequest.parse(options.nms))
-    # A node that a rule replaces is known afterwards by the tensors that it wrote.
-    written = {node.name: [tensor.name for tensor in node.outputs] for node in graph.nodes()}
+    origins = Origins(graph)
     # The CPU path runs what `patch` writes, or with no plugins the model as it is.
     is_mended = release is not None or options.plugins != "none"
     mends = mend_graph(graph, release) if is_mended else ()
@@ -131,37 +130,19 @@ def graft(model: onnx.ModelProto, options: BuildOptions, host: Host | None) -> G
     report = replace(report, mends=mends)
     if release:
         precompute(graph)
-    is_fused = options.fuse and options.plugins in ("auto", "all")
-    if release and is_fused:
-        written |= save_work(graph, _unnamed(graph, options))
-    nodes = graph.nodes()
-    for node in nodes:
+    for node in graph.nodes():
         if node.is_plugin and "tf32" in SPECS[node.op].attributes:
             node.attrs["tf32"] = int(options.tf32)
-    written |= {node.name: [tensor.name for tensor in node.outputs] for node in nodes}
-    kept: set[str] = set()
-    for pattern in options.fp32:
-        if not (names := matching(pattern, written)):
-            raise InputError(f"--fp32 names {pattern!r}, but the model computes no such node.")
-        kept.update(tensor for name in names for tensor in written[name] if tensor)
-    wide = [node for node in nodes if any(t.name in kept for t in node.outputs)]
+    origins.add_parts()
+    is_fused = options.fuse and options.plugins in ("auto", "all")
+    if release and is_fused:
+        origins.add_heirs(save_work(graph, options.keep, options.barriers))
+    wide = origins.nodes_for(options.fp32)
     respelling = None
     if is_fused and host and host.is_8_6 and options.precision == "fp16":
         respelling = Respelling(graph, options.keep, set(wide))
         report = replace(report, entries=report.entries + respelling.entries)
     return Grafted(graph, report, wide, respelling)
-
-
-def _unnamed(graph: Graph, options: BuildOptions) -> list[Node]:
-    """The nodes of the main graph that are not to be kept, and are to get no barrier."""
-    barriers = set(options.barriers)
-    return [
-        node
-        for node in graph.nodes()
-        if node.scope is graph.main
-        and node.name not in options.keep
-        and barriers.isdisjoint(tensor.name for tensor in node.outputs)
-    ]
 
 
 def _release(host: Host | None) -> Release | None:
