@@ -272,8 +272,14 @@ Status launch(const Call& call, const Geometry& g, bool linear) {
   p.slots = std::min<int64_t>(most_slots, int64_t{p.packs} * divide_up(p.tiles, workers));
   const int blocks = std::min<int64_t>(std::max<int64_t>(p.tiles, images * g.groups), workers);
   void* arguments[] = {&p};
-  return check_cuda(cudaLaunchCooperativeKernel(kernel, blocks, kThreads, arguments,
-                                                p.slots * kSlotBytes, call.stream));
+  const cudaError_t error = cudaLaunchCooperativeKernel(kernel, blocks, kThreads, arguments,
+                                                        p.slots * kSlotBytes, call.stream);
+  // A context may hold only some of the device's multiprocessors. Nothing has run then.
+  if (error == cudaErrorCooperativeLaunchTooLarge || error == cudaErrorNotSupported) {
+    cudaGetLastError();
+    return Status::declined();
+  }
+  return check_cuda(error);
 }
 
 int64_t most_chunks(const Geometry& g) {
