@@ -1,6 +1,7 @@
 """A connection stays in step, however a request is sent."""
 
 import http.client
+import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,6 +46,18 @@ def test_a_body_in_two_parts(server: Running, cut: int) -> None:
             server.await_pending(1)
             peer.sendall(body[cut:])
             assert_answers(replies, image(seed))
+
+
+def test_a_long_body_in_large_and_small_pieces(server: Running) -> None:
+    x = image(height=600, width=600)
+    head, body = message(x)
+    cuts = [0, 3, 100_003, 100_010, len(body) - 5, len(body)]
+    with connected(server) as (peer, replies):
+        peer.sendall(head)
+        for start, end in itertools.pairwise(cuts):
+            peer.sendall(body[start:end])
+            assert server.request("/v2/health/live").status == 200
+        assert_answers(replies, x)
 
 
 def test_responses_too_large_for_the_socket_arrive_whole_and_in_order(server: Running) -> None:

@@ -13,7 +13,7 @@ from trtgraft.errors import InputError, MissingError
 from trtgraft.serving.settings import Settings
 
 _TOKEN_VARIABLE = "TRTGRAFT_TOKEN"
-_EXTRA_MODULES = ("aiohttp", "orjson", "prometheus_client")
+_EXTRA_MODULES = ("aiohttp", "orjson", "prometheus_client", "uvloop")
 
 
 class Batching(str, Enum):

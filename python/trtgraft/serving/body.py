@@ -13,6 +13,10 @@ from trtgraft.serving.refusal import RequestError, quoted
 JSON_LENGTH = "Inference-Header-Content-Length"
 
 _ALIGNMENT = 64
+# Copying is most of what the event loop does for an image. So the large pieces of a long body are
+# left to a thread. Small ones are not, since a great many would take far more memory than the body.
+_LONG_BODY_BYTES = 1 << 20
+_LARGE_PIECE_BYTES = 1 << 14
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
@@ -68,14 +72,22 @@ class Body:
     async def _receive(self) -> memoryview:
         if self._length is None:
             return await self._receive_chunked()
+        # Or aiohttp would stop and start the socket many times in one body.
+        self._request.content.set_read_chunk_size(self._length)
         buffer, filled = self._allocate(self._length), 0
+        postponed: list[tuple[int, bytes]] = []
         while filled < self._length:
             # Unlike readany, this does not first join the pieces that have arrived.
             piece, _ = await self._request.content.readchunk()
             if not piece:
                 raise RequestError(f"the body ends after {filled} of its {self._length} bytes")
-            buffer[filled : filled + len(piece)] = piece
+            if self._length >= _LONG_BODY_BYTES and len(piece) >= _LARGE_PIECE_BYTES:
+                postponed.append((filled, piece))
+            else:
+                buffer[filled : filled + len(piece)] = piece
             filled += len(piece)
+        if postponed:
+            await asyncio.to_thread(_fill, buffer, postponed)
         return buffer
 
     async def _receive_chunked(self) -> memoryview:
@@ -109,6 +121,14 @@ class Body:
             f"the limit is {self._limit} bytes (--max-body-mib), and the body {problem}",
             HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
         )
+
+
+def _fill(buffer: memoryview, pieces: list[tuple[int, bytes]]) -> None:
+    """NumPy lets go of the GIL as it copies."""
+    target = np.frombuffer(buffer, np.uint8)
+    while pieces:
+        start, piece = pieces.pop()
+        target[start : start + len(piece)] = np.frombuffer(piece, np.uint8)
 
 
 def _json_length(request: web.Request) -> int | None:

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
+import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -69,7 +70,7 @@ class Server:
         """Serves until ``stop``, then finishes the requests that it has accepted."""
         self._loader.start()
         with self._listener:
-            asyncio.run(self._serve())
+            uvloop.run(self._serve())
         if self._load_error is not None or not self._loader.is_alive():
             self._models.close()
         if self._load_error is not None:
@@ -112,10 +113,9 @@ class Server:
             lambda: Connection(http(), connections), sock=self._listener, backlog=_BACKLOG
         )
         await asyncio.wrap_future(self._stopped)
-        # asyncio would strand a connection that it has accepted but not yet given a transport.
-        loop.remove_reader(self._listener)
-        await asyncio.sleep(0.01)
         accepting.close()
+        # A connection that has just been accepted is announced in the loop's next turn.
+        await asyncio.sleep(0)
         # aiohttp's own shutdown stops reading, which would lose a request whose body is on its way.
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(connections.close(), _DRAIN_SECONDS)
