@@ -199,3 +199,12 @@ def test_a_decoder_loses_its_clips_and_its_unread_heads():
     # Each of the two layers projects the value.
     assert linear_convolutions(prepared("rtdetr")) == 2
     assert not stacks(prepared("rtdetr")) and len(stacks(prepared("rtdetr", fuse=False))) == 2
+
+
+@pytest.mark.parametrize(("name", "values"), [("dfine", 1), ("rtdetr", 2)])
+def test_layers_read_one_value_only_if_they_do_not_project_it(name, values):
+    def distinct(preparation):
+        nodes = preparation.model.graph.node
+        return len({node.input[0] for node in nodes if node.op_type == "GraftDeformAttention"})
+
+    assert (distinct(prepared(name)), distinct(prepared(name, fuse=False))) == (values, 2)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
-from onnx_patch.graph.ir import FLOAT_TYPES, Node
+from onnx_patch.graph.ir import FLOAT_TYPES, Node, Tensor
 from onnx_patch.matching.linear import find_linear
 from onnx_patch.matching.validity import is_well_formed
 from onnx_patch.matching.walking import has_shape, nodes_between, views, written_by
@@ -16,14 +16,27 @@ from onnx_patch.passes.regions.rows import as_rows, convolve, has_rows, redefine
 
 def write(graph: Graph, nodes: Sequence[Node]) -> None:
     """Only `nodes` are changed."""
-    attentions = [n for n in graph.main.nodes if n.is_plugin and n.op == "GraftDeformAttention"]
+    plugins = (node for node in graph.nodes() if node.is_plugin and node.scope is graph.main)
+    attentions = [node for node in plugins if node.op == "GraftDeformAttention"]
     if not attentions:
         return
+    _reshape_shared_values_once(graph, attentions, nodes)
     _convolve_shared_values(graph, attentions, nodes)
     for node in nodes:
         if not node.removed and node.is_op("Clip", "Gather") and is_well_formed(graph, node):
             graph.work_at(node)
             (_unclip if node.op == "Clip" else _unstack)(graph, node)
+
+
+def _reshape_shared_values_once(
+    graph: Graph, attentions: Sequence[Node], nodes: Sequence[Node]
+) -> None:
+    """A Reshape at a region's edge is a copy. `attentions` are in the order that they run in."""
+    earliest: dict[object, Tensor] = {}
+    for node in attentions:
+        value, source = node.inputs[0], views(graph, node.inputs[0])[-1]
+        if value.shape and set(nodes).issuperset(nodes_between(graph, [source], value)):
+            node.inputs[0] = earliest.setdefault((source.name, *value.shape), value)
 
 
 def _convolve_shared_values(
