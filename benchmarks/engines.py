@@ -55,7 +55,7 @@ class Workload:
             if isinstance(value, tuple):
                 fed.append(helper.make_tensor_value_info(name, element, value))
             elif value is not None:
-                typed = value.astype(dtype) if name == "weight" else value
+                typed = value.astype(dtype) if name in ("weight", "bias") else value
                 constants.append(numpy_helper.from_array(typed, name))
         names = ["" if value is None else name for name, value in self.inputs.items()]
         node = helper.make_node(self.op_type, names, ["y"], "operator", **self.attributes)
@@ -115,6 +115,12 @@ def deform_conv(shape: Shape) -> Workload:
     return Workload(f"DeformConv {spelt(shape)} 3x3", "DeformConv", inputs, {"pads": [1] * 4})
 
 
+def instance_norm(shape: Shape) -> Workload:
+    weight, bias = np.resize(NOISE, (2, shape[1]))
+    inputs = {"x": shape, "weight": weight, "bias": bias}
+    return Workload(f"InstanceNorm {spelt(shape)}", "InstanceNormalization", inputs, {})
+
+
 WORKLOADS = (
     resize((8, 512, 64, 64), 2),
     resize((8, 150, 128, 128), 4),
@@ -135,6 +141,7 @@ WORKLOADS = (
     correlation((1, 37, 27, 61)),
     deform_conv((8, 256, 64, 64)),
     deform_conv((1, 64, 45, 61)),
+    instance_norm((2, 64, 220, 512)),
 )
 
 
