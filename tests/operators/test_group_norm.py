@@ -82,7 +82,9 @@ def test_one_pixel_and_one_group_is_a_layer_norm(dtype, layout):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
-@pytest.mark.parametrize("geometry", [((2, 64, 220, 512), 64), ((1, 24, 1000, 1004), 3)], ids=str)
+@pytest.mark.parametrize(
+    "geometry", [((2, 64, 220, 512), 64), ((1, 24, 1000, 1004), 3), ((600, 64, 20, 20), 8)], ids=str
+)
 def test_tensors_that_overflow_shared_memory_are_right_and_repeatable(layout, geometry):
     inputs, attributes, expected = case(*geometry, torch.float16, adds=True)
     inputs = placed(inputs, "cuda", layout)
@@ -105,12 +107,15 @@ def test_a_large_mean_costs_the_variance_nothing(device, layout, corner):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_nan_spoils_only_its_group(device, layout):
+@pytest.mark.parametrize("bits", [0x7FC00000, -1])
+def test_a_nan_spoils_only_its_group(device, layout, bits):
+    """The tuned kernel marks what has yet to arrive with the second of these NaNs."""
     inputs, attributes, _ = case((2, 12, 9, 8), 3, torch.float32, "relu")
-    inputs[0][1, 5, 2, 3] = torch.nan
+    x, scale, bias = (tensor.view(torch.int32) for tensor in inputs)
+    x[1, 5, 0, 0] = scale[0] = bias[11] = bits
     (y,), _ = run(NAME, placed(inputs, device, layout), attributes)
     expected = torch.zeros(y.shape, dtype=torch.bool)
-    expected[1, 4:8] = True
+    expected[1, 4:8] = expected[:, 0] = expected[:, 11] = True
     assert torch.equal(y.isnan().cpu(), expected)
 
 

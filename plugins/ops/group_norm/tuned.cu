@@ -1,7 +1,7 @@
 // One cooperative launch in three steps. Each channel of each image is cut into chunks of pixels.
 // `measure` finds each chunk's moments, `combine` those of each group, and `apply` writes the
-// result. What fits in shared memory stays there in between, and is read only once. All sums have a
-// fixed order.
+// result as soon as its own groups are combined. What fits in shared memory stays there in between,
+// and is read only once. All sums have a fixed order.
 
 #include <cooperative_groups.h>
 
@@ -9,6 +9,7 @@
 
 #include "core/device.h"
 #include "core/element.cuh"
+#include "core/handoff.cuh"
 #include "core/integer.h"
 #include "core/prefetch.cuh"
 #include "core/warp.cuh"
@@ -37,11 +38,22 @@ struct Plan {
   // Of its group, that one value has.
   double share;
   // [N, C] and [N, C, chunks]
-  Affine<float>* affines;
+  Handoff* affines;
   Moments<float>* moments;
 
   __device__ int length_of(int index) const {
     return min(chunk, static_cast<int>(g.pixels) - index * chunk);
+  }
+
+  __device__ Affine<float> wait_for_affine(int64_t plane) const {
+    const float4 values = affines[plane].wait();
+    return {values.x, values.y, values.z};
+  }
+
+  // The block's shared memory beyond the slots.
+  template <typename T>
+  __device__ T* scratch() const {
+    return reinterpret_cast<T*>(shared_memory() + slots * kSlotBytes);
   }
 
   __device__ Walk walk(int round, int64_t start, int step, int count) const {
@@ -83,7 +95,7 @@ struct LinearTile {
 
   __device__ void apply(const Plan& p) const {
     if (length == 0) return;
-    const Affine<float> affine = p.affines[plane];
+    const Affine<float> affine = p.wait_for_affine(plane);
     write_packs<T, N>(p.g, walk, [&](int, float x) { return affine(x); });
   }
 };
@@ -92,17 +104,16 @@ struct LinearTile {
 template <typename T, int N>
 struct ChannelsLastTile {
   int64_t first_plane, origin;
-  int index, length, rows, first_channel, channel;
+  int index, length, first_channel, channel;
   Walk walk;
 
   __device__ ChannelsLastTile(const Plan& p, int round) {
     const int channels = p.g.x.shape[1], stride = channels + p.g.x.channel_padding;
     const uint32_t tile = round * gridDim.x + blockIdx.x;
     const int64_t image = tile / p.slabs / p.chunks;
-    const int row = threadIdx.x / p.width;
+    const int row = threadIdx.x / p.width, rows = kThreads / p.width;
     index = tile / p.slabs % p.chunks;
     length = p.length_of(index);
-    rows = kThreads / p.width;
     first_plane = image * channels;
     first_channel = tile % p.slabs * p.width * N;
     channel = first_channel + threadIdx.x % p.width * N;
@@ -112,8 +123,6 @@ struct ChannelsLastTile {
   }
 
   __device__ void measure(const Plan& p, Arrivals<T, N>& arrivals) const {
-    // By row, then by channel.
-    __shared__ float2 totals[kThreads * N];
     static_assert(kWarp * N <= kThreads, "each of a tile's channels needs a thread");
     const T* x = p.g.x.as<const T>();
     const int column = threadIdx.x, summed = first_channel + column;
@@ -126,16 +135,29 @@ struct ChannelsLastTile {
       own[i].x += distance;
       own[i].y += distance * distance;
     });
+    // A warp's first `width` lanes gather the sums of its later rows.
+    for (int reach = p.width; reach < kWarp; reach *= 2) {
+      for (float2& sums : own) {
+        const float2 below = {__shfl_down_sync(~0u, sums.x, reach),
+                              __shfl_down_sync(~0u, sums.y, reach)};
+        if (lane_index() + reach < kWarp) sums = {sums.x + below.x, sums.y + below.y};
+      }
+    }
+    // By warp, then by element of a pack, then by pack.
+    float2* totals = p.scratch<float2>();
     __syncthreads();
+    if (lane_index() < p.width) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) totals[threadIdx.x * N + i] = own[i];
+      for (int i = 0; i < N; ++i)
+        totals[(warp_index() * N + i) * p.width + threadIdx.x % p.width] = own[i];
+    }
     __syncthreads();
 
     if (!sums) return;
     float sum = 0, squares = 0;
-#pragma unroll 8
-    for (int row = 0; row < rows; ++row) {
-      const float2 total = totals[row * p.width * N + column];
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const float2 total = totals[(warp * N + column % N) * p.width + column / N];
       sum += total.x;
       squares += total.y;
     }
@@ -146,17 +168,17 @@ struct ChannelsLastTile {
   __device__ void apply(const Plan& p) const {
     // Every block of an image reads the same few lines, so each does so only once. A row for each
     // element of a pack spreads the threads over the banks.
-    __shared__ Affine<float> staged[N][kWarp];
+    Affine<float>* staged = p.scratch<Affine<float>>();
     const int column = threadIdx.x, last_channel = p.g.x.shape[1] - 1;
     __syncthreads();
     if (column < p.width * N) {
-      staged[column % N][column / N] =
-          p.affines[first_plane + min(first_channel + column, last_channel)];
+      staged[column % N * p.width + column / N] =
+          p.wait_for_affine(first_plane + min(first_channel + column, last_channel));
     }
     __syncthreads();
     Affine<float> affines[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) affines[i] = staged[i][threadIdx.x % p.width];
+    for (int i = 0; i < N; ++i) affines[i] = staged[i * p.width + threadIdx.x % p.width];
     write_packs<T, N>(p.g, walk, [&](int i, float x) { return affines[i](x); });
   }
 };
@@ -201,7 +223,8 @@ __device__ void combine(const Plan& p, int64_t group) {
       squares += each.y;
     }
     const auto moments = Moments<double>::around(origin, sum * p.share, squares * p.share, 1);
-    p.affines[first_plane + i] = p.g.affine<float>(first_channel + i, moments);
+    const Affine<float> affine = p.g.affine<float>(first_channel + i, moments);
+    p.affines[first_plane + i].give({affine.mean, affine.gain, affine.bias, 0});
   }
 }
 
@@ -210,20 +233,29 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     normalise(const __grid_constant__ Plan p) {
   const auto grid = cooperative_groups::this_grid();
   const int rounds = divide_up(p.tiles - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
-  Arrivals<T, N> arrivals;
+  const int64_t planes = p.g.x.shape[0] * p.g.x.shape[1];
 #pragma unroll 1
-  for (int round = min(rounds, divide_up(p.slots, p.packs)) - 1; round >= 0; --round) {
-    arrivals.ask(p.g.x.as<const T>(), Tile<T, N>(p, round).walk);
+  for (int64_t plane = grid.thread_rank(); plane < planes; plane += grid.num_threads()) {
+    p.affines[plane].mark_empty();
   }
   prefetch_for_combining(p, grid.thread_rank());
-  // Backwards, so that the kept packs of the first rounds arrive meanwhile.
+  // Backwards, since the first rounds are kept, and the later ones must be read again.
+  Arrivals<T, N> arrivals;
+  const int kept_rounds = min(rounds, divide_up(p.slots, p.packs));
+  const int lead = max(kAhead / p.packs, 1);
+  int unasked = kept_rounds - 1;
 #pragma unroll 1
-  for (int round = rounds - 1; round >= 0; --round) Tile<T, N>(p, round).measure(p, arrivals);
+  for (int round = rounds - 1; round >= 0; --round) {
+#pragma unroll 1
+    for (; unasked >= max(round - lead, 0); --unasked) {
+      arrivals.ask(p.g.x.as<const T>(), Tile<T, N>(p, unasked).walk);
+    }
+    Tile<T, N>(p, round).measure(p, arrivals);
+  }
   grid.sync();
   const int64_t groups = p.g.x.shape[0] * p.g.groups;
 #pragma unroll 1
   for (int64_t group = blockIdx.x; group < groups; group += gridDim.x) combine(p, group);
-  grid.sync();
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) Tile<T, N>(p, round).apply(p);
 }
@@ -244,36 +276,39 @@ Status launch(const Call& call, const Geometry& g, bool linear) {
   const DeviceFacts device = device_facts();
   cudaFuncAttributes attributes;
   GRAFT_TRY(allow_all_shared_memory(kernel, attributes));
-  const int room = device.multiprocessor_shared_bytes / kResidentBlocks -
+  Plan p{};
+  if (!linear) {
+    const int packs = divide_up(g.x.shape[1], N);
+    p.slabs = divide_up(packs, kWarp);
+    p.width = divide_up(packs, p.slabs);
+  }
+  const int scratch = kWarps * p.width * N * sizeof(float2);
+  const int room = device.multiprocessor_shared_bytes / kResidentBlocks - scratch -
                    device.reserved_shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
   const int most_slots = kKeeps<T, N> ? std::max(room, 0) / kSlotBytes : 0;
   // Blocks wait for each other, so there can be no more than run at once.
   int resident = 0;
-  GRAFT_TRY(check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kThreads,
-                                                                     most_slots * kSlotBytes)));
+  GRAFT_TRY(check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+      &resident, kernel, kThreads, most_slots * kSlotBytes + scratch)));
   const int workers = device.multiprocessors * std::clamp(resident, 1, kResidentBlocks);
 
   const int64_t images = g.x.shape[0], planes = images * g.x.shape[1];
-  Plan p{};
   p.g = g;
   p.share = 1.0 / (g.group_size() * g.pixels);
-  p.affines = static_cast<Affine<float>*>(call.workspace);
+  p.affines = static_cast<Handoff*>(call.workspace);
   p.moments = reinterpret_cast<Moments<float>*>(p.affines + planes);
   if (linear) {
     cut(p, planes, workers * kWarps, kWarp * N);
     p.tiles = divide_up(planes * p.chunks, kWarps);
   } else {
-    const int packs = divide_up(g.x.shape[1], N);
-    p.slabs = divide_up(packs, kWarp);
-    p.width = divide_up(packs, p.slabs);
     cut(p, images * p.slabs, workers, kThreads / p.width);
     p.tiles = images * p.slabs * p.chunks;
   }
   p.slots = std::min<int64_t>(most_slots, int64_t{p.packs} * divide_up(p.tiles, workers));
   const int blocks = std::min<int64_t>(std::max<int64_t>(p.tiles, images * g.groups), workers);
   void* arguments[] = {&p};
-  const cudaError_t error = cudaLaunchCooperativeKernel(kernel, blocks, kThreads, arguments,
-                                                        p.slots * kSlotBytes, call.stream);
+  const cudaError_t error = cudaLaunchCooperativeKernel(
+      kernel, blocks, kThreads, arguments, p.slots * kSlotBytes + scratch, call.stream);
   // A context may hold only some of the device's multiprocessors. Nothing has run then.
   if (error == cudaErrorCooperativeLaunchTooLarge || error == cudaErrorNotSupported) {
     cudaGetLastError();
@@ -289,8 +324,7 @@ int64_t most_chunks(const Geometry& g) {
 }  // namespace
 
 size_t tuned_workspace_size(const Geometry& g) {
-  return g.x.shape[0] * g.x.shape[1] * sizeof(Affine<float>) +
-         most_chunks(g) * sizeof(Moments<float>);
+  return g.x.shape[0] * g.x.shape[1] * sizeof(Handoff) + most_chunks(g) * sizeof(Moments<float>);
 }
 
 Status launch_tuned(const Call& call, const Geometry& g, Launched& launched) {

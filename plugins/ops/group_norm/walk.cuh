@@ -11,6 +11,10 @@ namespace trtgraft::group_norm {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 constexpr int kLoadsInFlight = 4;
+// How many packs a thread asks for ahead of those that it adds up. Asking for all at once stalls
+// until most have arrived, and the adding starts only then: 12% slower on an H200, and 16 is 5%.
+constexpr int kAhead = 8;
+static_assert(kAhead % kLoadsInFlight == 0);
 // A slot of shared memory holds one pack for each thread. Only whole packs are kept.
 constexpr int kSlotBytes = 16 * kThreads;
 template <typename T, int N>
@@ -30,22 +34,20 @@ struct Walk {
   }
 };
 
-// The packs on their way to shared memory. A thread takes them in the order that it asked for them.
+// The packs on their way to shared memory. A thread reads its walks in the order that it asked.
 template <typename T, int N>
 class Arrivals {
  public:
+  // For the walk's first packs. `read` asks for the others.
   __device__ void ask(const T* x, const Walk& walk) {
-    for (int k = 0; kKeeps<T, N> && k < walk.kept; ++k, ++pending_) {
-      copy_or_zero(walk.place<T>(k), x + walk.offset(k), true);
-      commit_copies();
-    }
+    for (int k = 0; kKeeps<T, N> && k < min(walk.kept, kAhead); ++k, ++pending_) fetch(x, walk, k);
   }
 
   // The first value of the next walk, or zero if it has none.
   __device__ float peek(const T* x, const Walk& walk) const {
     if (!kKeeps<T, N> || walk.kept == 0)
       return walk.count > 0 ? static_cast<float>(x[walk.start]) : 0;
-    wait(1);
+    wait(pending_ - 1);
     return static_cast<float>(*walk.place<T>(0));
   }
 
@@ -69,8 +71,15 @@ class Arrivals {
     }
     for (int done = 0; kKeeps<T, N> && done < walk.kept; done += kLoadsInFlight) {
       const int count = min(kLoadsInFlight, walk.kept - done);
-      wait(count);
+#pragma unroll
+      for (int k = 0; k < kLoadsInFlight; ++k) {
+        if (done + kAhead + k >= walk.kept) break;
+        fetch(x, walk, done + kAhead + k);
+        ++pending_;
+      }
       pending_ -= count;
+      // Beyond the first packs, those of the walks to come were asked for earlier.
+      wait(done < kAhead ? pending_ : min(walk.kept - done - count, kAhead));
 #pragma unroll
       for (int k = 0; k < kLoadsInFlight; ++k) {
         if (k < count) add_pack(shared_pack<N>(walk.place<T>(done + k)));
@@ -79,9 +88,13 @@ class Arrivals {
   }
 
  private:
-  // For the next `count` packs at least. The instruction takes only a constant.
-  __device__ void wait(int count) const {
-    const int later = pending_ - count;
+  __device__ static void fetch(const T* x, const Walk& walk, int pack) {
+    copy_or_zero(walk.place<T>(pack), x + walk.offset(pack), true);
+    commit_copies();
+  }
+
+  // For all but the `later` packs that were asked for last. The instruction takes only a constant.
+  __device__ static void wait(int later) {
     if (later >= 16) return wait_for_copies<16>();
     if (later >= 8) return wait_for_copies<8>();
     if (later >= 4) return wait_for_copies<4>();
