@@ -53,6 +53,7 @@ class Facts:
     containers: dict[str, onnx.TypeProto] = field(default_factory=dict)
     symbolic: dict[str, Array] = field(default_factory=dict)
     shape_derived: set[str] = field(default_factory=set)
+    fixed: set[str] = field(default_factory=set)
     folded_bytes: int = 0
     normal_forms: dict[Node, object] = field(default_factory=dict)
     """Held only while a node's faults are tested, each of which would read it anew."""
@@ -132,6 +133,10 @@ class Graph:
     def is_shape_derived(self, tensor: Tensor) -> bool:
         """Whether the value follows from constants and shapes alone."""
         return isinstance(tensor, gs.Constant) or tensor.name in self.facts.shape_derived
+
+    def is_fixed(self, tensor: Tensor) -> bool:
+        """Whether the value follows from constants alone, folded or not."""
+        return isinstance(tensor, gs.Constant) or tensor.name in self.facts.fixed
 
     def assume_rank(self, tensor: Tensor, rank: int) -> None:
         if tensor.shape is None:

@@ -30,7 +30,7 @@ def decide(policy: str, graph: Graph, rule: Rule, match: Match, release: Release
         raise Refusal("TensorRT computes it rightly")
     if any(isinstance(v, Deferred) and v.from_data for v in match.plugin.optional.values()):
         raise Refusal("its output size comes from a tensor's values, not from shapes")
-    if all(map(graph.is_constant, (*match.plugin.inputs, *match.plugin.optional.values()))):
+    if all(map(graph.is_fixed, match.outputs)):
         raise Refusal("its inputs are constant, so TensorRT computes it once, while building")
     if _is_among_quantised(graph, match):
         raise Refusal("its result is quantised at once, and a plugin would write it in floats")

@@ -108,6 +108,23 @@ def test_auto_chooses_where_tensorrt_is_right(model, taken, reason):
     assert only_entry(model, "required").reason == "TensorRT computes it rightly"
 
 
+@pytest.mark.parametrize("join", ["Mul", "Add", "Concat"])
+@pytest.mark.parametrize("follows_the_image", [False, True])
+def test_a_table_of_positions_is_resized_by_a_plugin_only_if_its_size_varies(
+    join, follows_the_image
+):
+    nodes = [
+        make_node("Tanh", ["weight"], ["table"]),
+        make_node("Shape", ["x"], ["size"]),
+        make_node("Resize", ["table", "", "", "size"], ["positions"], mode="cubic"),
+        make_node(join, ["x", "positions"], ["y"], **{"axis": 1} if join == "Concat" else {}),
+    ]
+    shape = [1, 16, "height" if follows_the_image else 64, 64]
+    patched = onnx_patch.patch(make_model(nodes, {"x": shape}, constants={"weight": X["x"]}))
+    assert ("Resize" not in op_types(patched.model)) == follows_the_image
+    assert follows_the_image or all("constant" in e.reason for e in patched.report.entries)
+
+
 @pytest.mark.parametrize(
     ("model", "reason"),
     [

@@ -46,6 +46,8 @@ def evaluate(graph: Graph, node: Node, *, fold: bool) -> None:
     if node.op.startswith(("Random", "Bernoulli", "Multinomial", "Dropout")):
         return
     graph.facts.shape_derived.update(tensor.name for tensor in node.outputs)
+    if all(map(graph.is_fixed, inputs)):
+        graph.facts.fixed.update(tensor.name for tensor in node.outputs)
     if len(node.outputs) != 1:
         return
     output = node.outputs[0]

@@ -32,12 +32,14 @@ def alone(graph: Graph, plugin: Plugin) -> str:
 def with_add(graph: Graph, match: Match) -> str:
     """The Add alone is no gain: TensorRT puts it into the convolution that makes the addend."""
     if not match.nodes[0].is_plugin:
+        _refuse_fixed(graph, match)
         alone(graph, match.plugin)
     return "the plugin adds as it interpolates"
 
 
 def with_concat(graph: Graph, match: Match) -> str:
     """TensorRT copies a resized part into the Concat's result, and the plugin copies the others."""
+    _refuse_fixed(graph, match)
     if match.plugin.attributes["mode"] == "nearest":
         resized = sum(product(node.outputs[0].shape) for node in match.nodes[:-1])
         elements, total = graph.usual(resized), graph.usual(product(match.outputs[0].shape))
@@ -48,3 +50,9 @@ def with_concat(graph: Graph, match: Match) -> str:
         if 2 * elements < total:
             raise Refusal("the plugin would copy more than it resizes")
     return "the plugin interpolates straight into the Concat's result"
+
+
+def _refuse_fixed(graph: Graph, match: Match) -> None:
+    resizes = match.nodes[:-1]
+    if all(not node.is_plugin and graph.is_fixed(node.outputs[0]) for node in resizes):
+        raise Refusal("it resizes a constant, which TensorRT does once, while building")
