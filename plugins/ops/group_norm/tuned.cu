@@ -242,6 +242,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   // Backwards, since the first rounds are kept, and the later ones must be read again.
   Arrivals<T, N> arrivals;
   const int kept_rounds = min(rounds, divide_up(p.slots, p.packs));
+  // In rounds: how far the asking is ahead of the measuring.
   const int lead = max(kAhead / p.packs, 1);
   int unasked = kept_rounds - 1;
 #pragma unroll 1

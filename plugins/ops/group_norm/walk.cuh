@@ -11,8 +11,8 @@ namespace trtgraft::group_norm {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 constexpr int kLoadsInFlight = 4;
-// How many packs a thread asks for ahead of those that it adds up. Asking for all at once stalls
-// until most have arrived, and the adding starts only then: 12% slower on an H200, and 16 is 5%.
+// How many packs a thread asks for ahead of those that it adds up. With more, the asking stalls and
+// the adding starts late: on an H200, channels-last data takes 4% longer with 16, and 12% with all.
 constexpr int kAhead = 8;
 static_assert(kAhead % kLoadsInFlight == 0);
 // A slot of shared memory holds one pack for each thread. Only whole packs are kept.
