@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import trtgraft
@@ -121,6 +122,15 @@ def test_engines_that_no_build_checked_are_judged(stage, tmp_path, monkeypatch):
     monkeypatch.setattr(trtgraft, "Session", lambda path: session(onnx.load(path), "cpu"))
     engines.compare(entries)
     assert cells(tmp_path)["`compare`"] == "**failed** / passed"
+
+
+def test_rafts_reference_for_large_frames_is_what_its_file_computes(tmp_path):
+    from benchmarks.whole_models.large_raft import export
+
+    export(tmp_path / "raft.onnx", ["a", "b"], (1, 3, 152, 184), small=True)
+    session = onnxruntime.InferenceSession(tmp_path / "raft.onnx")
+    (flow,) = session.run(None, dict(np.load(tmp_path / "raft.npz")))
+    assert engines.error({"flow": flow}, np.load(tmp_path / "raft.expected.npz")) < 1e-4
 
 
 @pytest.mark.rtx
