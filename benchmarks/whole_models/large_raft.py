@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,22 +34,18 @@ class RowByRow(raft.CorrBlock):  # type: ignore[misc]
 
 @torch.no_grad()
 def export(path: Path, frames: Sequence[str], shape: Shape, small: bool = False) -> None:
-    """Writes the ONNX file last, after inputs of this shape and their flow beside it."""
+    """Writes the ONNX file, and beside it inputs of this shape and their flow."""
     torch.manual_seed(0)
     network, traced = networks.raft(small), MODELS["raft"].small
     weights.steady(network.model)
     weights.calibrate(network, [torch.randn(traced) for _ in frames])
     axes = {name: {2: "height", 3: "width"} for name in frames}
-    draft = path.with_suffix(".draft")
-    trace(network, draft, dict.fromkeys(frames, traced), ["flow"], axes)
+    trace(network, path, dict.fromkeys(frames, traced), ["flow"], axes)
 
-    inputs = {name: torch.randn(shape) for name in frames}
+    inputs: dict[str, Any] = {name: torch.randn(shape) for name in frames}
     device = "cuda" if torch.cuda.is_available() else "cpu"
     network.model.corr_block = RowByRow()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         flow = network.to(device)(*(frame.to(device) for frame in inputs.values()))
-    np.savez(
-        path.with_suffix(".npz"), allow_pickle=False, **{k: x.numpy() for k, x in inputs.items()}
-    )
+    np.savez(path.with_suffix(".npz"), **inputs)
     np.savez(path.with_suffix(".expected.npz"), flow=flow.cpu().numpy())
-    draft.replace(path)
