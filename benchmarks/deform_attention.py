@@ -19,7 +19,7 @@ from onnx import helper, numpy_helper
 
 import trtgraft
 from trtgraft import cuda
-from trtgraft.hosts import find_host
+from trtgraft.tensorrt import find_tensorrt
 
 ENGINES: dict[str, dict[str, Any]] = {
     "decomposed": {"plugins": "none"},
@@ -118,7 +118,7 @@ def main(scratch: Path) -> None:
     options = parser.parse_args()
     options.engines.mkdir(parents=True, exist_ok=True)
     if options.only != "build":
-        print(f"{cuda.device_info().name}, {find_host()}\n")
+        print(f"{cuda.device_info().name}, {find_tensorrt()}\n")
         print("| Workload | Engine | ms | Error |\n| --- | --- | --- | --- |")
     for workload in (ENCODER, DECODER):
         paths = {name: options.engines / f"{workload.label}_{name}.engine" for name in ENGINES}

@@ -29,7 +29,7 @@ from onnx import helper, numpy_helper
 import trtgraft
 from trtgraft import cuda
 from trtgraft.cuda.memory import copy_on_device
-from trtgraft.hosts import find_host
+from trtgraft.tensorrt import find_tensorrt
 
 Shape = tuple[int, ...]
 
@@ -234,7 +234,11 @@ def main(scratch: Path) -> None:
     if options.only == "build":
         return
     rate, rows = copy_rate(), []
-    machine = {"gpu": cuda.device_info().name, "host": str(find_host()), "copy_tb_s": rate / 1e9}
+    machine = {
+        "gpu": cuda.device_info().name,
+        "host": str(find_tensorrt()),
+        "copy_tb_s": rate / 1e9,
+    }
     print("{gpu}, {host}, device copy {copy_tb_s:.2f} TB/s\n".format_map(machine))
     print("| Workload | Type | TensorRT ms | Plugin ms | Limit ms | Speed-up | Of the limit |")
     print("| --- | --- | --- | --- | --- | --- | --- |")

@@ -19,7 +19,7 @@ from onnx import helper, numpy_helper
 import trtgraft
 from benchmarks.scenes import crowds
 from trtgraft import cuda
-from trtgraft.hosts import find_host
+from trtgraft.tensorrt import find_tensorrt
 
 BOXES, CLASSES, KEPT, IOU = 8400, 80, 100, 0.65
 HALF, INT32, INT64 = onnx.TensorProto.FLOAT16, onnx.TensorProto.INT32, onnx.TensorProto.INT64
@@ -74,7 +74,7 @@ def main(scratch: Path) -> None:
     parser.add_argument("--level", type=int, default=3, help="TensorRT's optimisation level")
     options = parser.parse_args()
     options.engines.mkdir(parents=True, exist_ok=True)
-    print(f"{cuda.device_info().name}, {find_host()}\n")
+    print(f"{cuda.device_info().name}, {find_tensorrt()}\n")
     print("| Node | Batch | Threshold | TensorRT ms | Plugin ms | Speed-up |")
     print("| --- | --- | --- | --- | --- | --- |")
     for batch in (1, 16):

@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 import trtgraft
-from benchmarks.respellings import constant, stored
+from benchmarks.rewrites import constant, stored
 
 Shapes = Mapping[str, tuple[int, ...]]
 POLICIES = ("none", "all")

@@ -4,13 +4,13 @@ from onnx_patch.errors import ModelError
 from onnx_patch.graph.files import atomic_write, load, save
 from onnx_patch.graph.ir import PLUGIN_DOMAIN
 from onnx_patch.models import (
-    PatchResult,
     append_nms,
     convert_precision,
     lower,
     patch,
     position_nodes,
 )
+from onnx_patch.pipeline import PatchResult
 from onnx_patch.report import Entry, Report
 
 __all__ = [

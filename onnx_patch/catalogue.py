@@ -64,9 +64,10 @@ PATTERNS: tuple[Rule, ...] = _listed("rules", "PATTERNS")
 """Operators that an exporter took apart. They are tried first."""
 SINGLE_NODES = tuple(map(_rule_of, _SPELLINGS))
 PLUGIN_FAULTS = {fault: spelling.rule for spelling in _SPELLINGS for fault in spelling.faults}
-"""The rows of TensorRT's table that a plugin mends, each with its rule."""
+"""The rows of TensorRT's table that a plugin works around, each with its rule."""
 FUSIONS: tuple[Rule, ...] = (activation.RULE, *_listed("rules", "FUSIONS"))
 """A plugin with its neighbours. They are tried last, until none applies."""
+RULE_NAMES = frozenset(rule.name for rule in (*PATTERNS, *SINGLE_NODES, *FUSIONS))
 LOWERINGS: dict[str, Lowering] = {
     name: lowering for each in _declared("lowering", "LOWERINGS") for name, lowering in each.items()
 }

@@ -1,28 +1,23 @@
-"""The passes as functions of a whole model, which they import, change and export."""
+"""The pipeline, and single passes, as functions of a whole model."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
 
 import onnx
 
+from onnx_patch import pipeline
 from onnx_patch.catalogue import import_graph
+from onnx_patch.errors import ModelError
 from onnx_patch.graph.exporting import export_model
 from onnx_patch.graph.profile import Profile
-from onnx_patch.passes.append_nms import NmsRequest, append_nms_to
-from onnx_patch.passes.lower import lower_graph
-from onnx_patch.passes.mend import mend_graph, mend_rest
-from onnx_patch.passes.patch import patch_graph
+from onnx_patch.passes.policy import POLICIES
 from onnx_patch.passes.positions import find_position_nodes
 from onnx_patch.passes.precision import narrow
-from onnx_patch.report import Report
+from onnx_patch.pipeline import PatchResult, Stage
+from onnx_patch.target import Options, Target
 
-
-@dataclass(frozen=True)
-class PatchResult:
-    model: onnx.ModelProto
-    report: Report
+_RUNTIMES = ("onnxruntime", "tensorrt")
 
 
 def patch(
@@ -49,12 +44,11 @@ def patch(
     Raises:
         ModelError: The model is malformed, or a node's shapes contradict its attributes.
     """
-    graph = import_graph(model, profile=profile)
-    mends = mend_graph(graph)
-    report = patch_graph(graph, plugins, keep=keep, fuse=fuse, legacy_half_pixel=legacy_half_pixel)
-    rest = mend_rest(graph)
-    report = replace(report, mends=mends + rest.mends, obstacles=rest.obstacles)
-    return PatchResult(export_model(graph), report)
+    if plugins not in POLICIES:
+        raise ModelError(f"plugins must be one of {', '.join(POLICIES)}, not {plugins!r}")
+    names = (keep,) if isinstance(keep, str) else tuple(keep)
+    options = Options(plugins, keep=names, fuse=fuse, legacy_half_pixel=legacy_half_pixel)
+    return pipeline.run(model, Target(options), profile)
 
 
 def append_nms(
@@ -65,9 +59,7 @@ def append_nms(
     Raises:
         ModelError: The model's outputs do not have that layout, or could have several.
     """
-    graph = import_graph(model, fold=False, profile=profile)
-    append_nms_to(graph, NmsRequest.parse(nms))
-    return export_model(graph)
+    return pipeline.run(model, Target(Options(nms=nms)), profile, Stage.ENDS).model
 
 
 def lower(model: onnx.ModelProto, *, target: str = "onnxruntime") -> onnx.ModelProto:
@@ -79,10 +71,9 @@ def lower(model: onnx.ModelProto, *, target: str = "onnxruntime") -> onnx.ModelP
     Raises:
         ModelError: The model is malformed, or a node cannot be written in standard ONNX.
     """
-    graph = lower_graph(import_graph(model), target)
-    if target == "tensorrt":
-        mend_rest(graph)
-    return export_model(graph)
+    if target not in _RUNTIMES:
+        raise ModelError(f"target must be one of {', '.join(_RUNTIMES)}, not {target!r}")
+    return pipeline.run(model, Target(Options("none"), for_tensorrt=target == "tensorrt")).model
 
 
 def convert_precision(model: onnx.ModelProto, precision: str) -> onnx.ModelProto:

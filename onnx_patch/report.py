@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from onnx_patch.graph.ir import Node
+
 _NAMES_SHOWN = 20
 
 
@@ -20,6 +22,16 @@ class Entry:
     reason: str
     plugin: str | None
     outputs: tuple[str, ...]
+    for_speed: bool = False
+    """Whether TensorRT would have computed the node rightly as it was."""
+
+
+def changed(
+    node: Node, reason: str, plugin: str | None = None, *, for_speed: bool = False
+) -> Entry:
+    """A pass's entry for a node that is still in the graph. The pipeline fills in the rule."""
+    outputs = tuple(tensor.name for tensor in node.outputs if tensor.name)
+    return Entry(node.name, node.op, "", True, reason, plugin, outputs, for_speed)
 
 
 @dataclass(frozen=True)
@@ -36,13 +48,15 @@ class Obstacle:
 
 @dataclass(frozen=True)
 class Report:
-    """Every decision, in graph order."""
+    """Every decision, pass by pass."""
 
     entries: tuple[Entry, ...] = ()
     mends: tuple[Entry, ...] = ()
-    """Nodes that were respelt, with no plugin, since TensorRT would refuse or misread them."""
+    """Nodes that were rewritten, with no plugin, since TensorRT would refuse or misread them."""
     obstacles: tuple[Obstacle, ...] = ()
-    """What some TensorRT will still refuse or misread in a patched file."""
+    """What the target, or for a patched file any TensorRT, will still refuse or misread."""
+    unmatched: tuple[str, ...] = ()
+    """The names in `keep` that are neither a rule nor a node."""
 
     def to_dict(self) -> dict[str, Any]:
         replaced = sum(entry.replaced for entry in self.entries)

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 _CAN_RUN = """
-import sys, trtgraft.hosts
+import sys, trtgraft.tensorrt
 try:
-    sys.exit(trtgraft.hosts.find_host().can_run())
+    sys.exit(trtgraft.tensorrt.find_tensorrt().can_run())
 except trtgraft.MissingError as error:
     sys.exit(str(error))
 """

@@ -1,7 +1,8 @@
-"""Whatever has been released can still be called as it was. Additions are free.
+"""Whatever a release's manual showed can still be called as it was. Additions are free.
 
 Each line of released_interface.txt is a name with its parameters, where `?` marks one with a
-default and `*` starts the keywords, or `$` and a command with its flags.
+default and `*` starts the keywords, or `$` and a command with its flags. The last line has
+the keywords that `build` and its like share.
 """
 
 import inspect
@@ -11,9 +12,10 @@ from pathlib import Path
 import pytest
 import typer
 
+from trtgraft.building.options import BuildOptions
 from trtgraft.cli.app import app
 
-LINES = Path(__file__).with_name("released_interface.txt").read_text().splitlines()
+*LINES, OPTIONS = Path(__file__).with_name("released_interface.txt").read_text().splitlines()
 NAMES = dict(line.rstrip(")").partition("(")[::2] for line in LINES if line[0] != "$")
 COMMANDS = {line.split()[1]: set(line.split()[2:]) for line in LINES if line[0] == "$"}
 
@@ -40,3 +42,7 @@ def test_names_and_parameters(name):
 def test_commands_and_flags(command):
     parameters = typer.main.get_command(app).commands[command].params
     assert COMMANDS[command] <= {flag for parameter in parameters for flag in parameter.opts}
+
+
+def test_options():
+    assert set(OPTIONS.split()[1:]) <= vars(BuildOptions()).keys()

@@ -25,10 +25,32 @@ def imported_by(module):
 IMPORTS = {module: set(imported_by(module)) & SOURCES.keys() for module in SOURCES}
 
 
-def test_no_module_imports_in_a_circle():
+def siblings(importer, imported):
+    """The two modules or packages in one folder that such an import ties together."""
+    a, b = (f"{name}.__init__".split(".") for name in (importer, imported))
+    depth = next(index for index, pair in enumerate(zip(a, b, strict=False)) if len({*pair}) > 1)
+    return ".".join(a[: depth + 1]), ".".join(b[: depth + 1])
+
+
+def circle_in(imports):
+    sorter = graphlib.TopologicalSorter()
+    for importer, names in imports.items():
+        for imported in names - {importer}:
+            sorter.add(*siblings(importer, imported))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_module_or_package_imports_in_a_circle():
     # The top of trtgraft loads its parts on first use, and they read its version.
-    order = graphlib.TopologicalSorter(IMPORTS | {"trtgraft": set()}).static_order()
-    assert set(order) == SOURCES.keys()
+    assert circle_in(IMPORTS | {"trtgraft": set()}) is None
+
+
+def test_a_circle_between_packages_is_seen_though_no_module_is_in_one():
+    assert set(circle_in({"p.a.x": {"p.b.x"}, "p.b.y": {"p.a.y"}})) == {"p.a", "p.b"}
 
 
 def test_what_operators_share_knows_no_operator():

@@ -14,14 +14,13 @@ import numpy as np
 
 import trtgraft
 from benchmarks.node_tests.cases import Case, merged
-from onnx_patch import ModelError
-from trtgraft.building import BuildOptions
-from trtgraft.building.builder import build_plan, building_host
+from onnx_patch import ModelError, PatchResult
+from trtgraft.building.builder import build_plan, building_tensorrt
 from trtgraft.building.network import parse
-from trtgraft.building.preparation import Preparation, prepare
-from trtgraft.building.progress import silent
+from trtgraft.building.options import BuildOptions
+from trtgraft.building.preparation import prepare
 
-BUILT = ("as it is", "mended", "plugin")
+BUILT = ("as it is", "rewritten", "plugin")
 FALSE_ALARM = "false alarm"
 REFUSED = "refused"
 """The error names what is in the way, from the table. Any other outcome is a fault of ours."""
@@ -59,31 +58,33 @@ def try_cases(cases: Sequence[Case], run: bool = False) -> Iterator[Result]:
     parsed = []
     for case in cases:
         try:
-            prepared = prepare(case.model, _OPTIONS, building_host())
-            parse(building_host(), _builder(), prepared)
+            prepared = prepare(case.model, _OPTIONS, building_tensorrt())
+            parse(building_tensorrt(), _builder(), prepared)
         except Exception as error:
             yield _failed(case, error)
         else:
             parsed.append((case, prepared))
-    for alone in (each for each in parsed if each[1].obstacles):
+    for alone in (each for each in parsed if each[1].report.obstacles):
         yield from _build([alone], run)
-    yield from _build([each for each in parsed if not each[1].obstacles], run)
+    yield from _build([each for each in parsed if not each[1].report.obstacles], run)
 
 
 @functools.cache
 def _builder() -> Any:
     trtgraft.load_plugins()
-    return building_host().module.Builder(building_host().log.logger)
+    return building_tensorrt().module.Builder(building_tensorrt().log.logger)
 
 
-def _build(parsed: Sequence[tuple[Case, Preparation]], run: bool) -> Iterator[Result]:
+def _build(parsed: Sequence[tuple[Case, PatchResult]], run: bool) -> Iterator[Result]:
     if not parsed:
         return
     # ONNX's renaming misses a weight that a subgraph reads, so a case alone keeps its names.
     is_alone = len(parsed) == 1
     whole = parsed[0][0] if is_alone else merged([case for case, _ in parsed])
     try:
-        plan = build_plan(prepare(whole.model, _OPTIONS, building_host()), silent)
+        plan = build_plan(
+            whole.model, prepare(whole.model, _OPTIONS, building_tensorrt()), _OPTIONS
+        )
         outputs = _run(whole, plan) if run else None
     except Exception as error:
         if isinstance(error, trtgraft.CudaError) and error.fatal:
@@ -106,12 +107,12 @@ def _run(case: Case, plan: bytes) -> dict[str, Any]:
         return session.run({spec.name: case.feeds[spec.name] for spec in session.inputs})
 
 
-def _way(prepared: Preparation) -> tuple[str, str]:
-    if prepared.obstacles:
-        return FALSE_ALARM, prepared.obstacles[0].reason
+def _way(prepared: PatchResult) -> tuple[str, str]:
+    if prepared.report.obstacles:
+        return FALSE_ALARM, prepared.report.obstacles[0].reason
     if any(entry.replaced for entry in prepared.report.entries):
         return "plugin", ""
-    return "mended" if prepared.report.mends else "as it is", ""
+    return "rewritten" if prepared.report.mends else "as it is", ""
 
 
 def _failed(case: Case, error: Exception) -> Result:

@@ -16,9 +16,9 @@ import onnx_patch
 import trtgraft
 from benchmarks.whole_models.catalogue import MODELS
 from benchmarks.whole_models.records import BASELINE, FLOOR, Entry
-from trtgraft import cuda, hosts
-from trtgraft.building import BuildOptions
-from trtgraft.comparing.comparison import expect, judge
+from trtgraft import cuda, tensorrt
+from trtgraft.building.options import BuildOptions
+from trtgraft.comparing.comparison import Expectations
 from trtgraft.comparing.tolerances import choose_tolerance
 from trtgraft.inputs import resolve_inputs
 
@@ -35,7 +35,7 @@ def build(
     """trtgraft's engine is checked and repaired, as a user's is. TensorRT's is left as it comes."""
     feeds = _feeds(entry)
     policy, *keep = (BASELINE if entry.variant == FLOOR else entry.variant).split("-")
-    entry.start(shape=feeds["x0"].shape, level=level, tensorrt=str(hosts.find_host()))
+    entry.start(shape=feeds["x0"].shape, level=level, tensorrt=str(tensorrt.find_tensorrt()))
     with _recording_failure(entry), _logging_to(entry.log):
         result = trtgraft.build(
             entry.source,
@@ -69,11 +69,12 @@ def compare(entries: Sequence[Entry]) -> None:
         return
     with _recording_failure(*waiting):
         model, feeds = onnx_patch.load(waiting[0].source), _feeds(waiting[0])
-        expectations = expect(model, resolve_inputs(model, BuildOptions(), feeds))
+        expectations = Expectations(model, resolve_inputs(model, BuildOptions(), feeds))
+        expectations.wait()
     tolerance = choose_tolerance(model, "fp16", tf32=True)
     for entry in waiting:
         with _recording_failure(entry), trtgraft.Session(entry.engine) as session:
-            comparison = judge(expectations, session, tolerance)
+            comparison = expectations.judge(session, tolerance, "The engine")
         entry.add(comparison=comparison.to_dict(), compare_failure=None)
 
 

@@ -55,6 +55,8 @@ class Facts:
     shape_derived: set[str] = field(default_factory=set)
     fixed: set[str] = field(default_factory=set)
     folded_bytes: int = 0
+    refusals: dict[tuple[Node, object], str] = field(default_factory=dict)
+    """Why a node did not get the workaround for a fault."""
     normal_forms: dict[Node, object] = field(default_factory=dict)
     """Held only while a node's faults are tested, each of which would read it anew."""
 
@@ -81,10 +83,13 @@ class Graph:
         self.tensor_names = Names()
         self.node_names = Names()
         self.output_names: set[str] = set()
+        self.own_nodes: set[str] = set()
+        """The names of the user's nodes, whatever has become of them."""
         self.legacy_half_pixel = False
         self._infer = infer
         self._scope = self.main
         self._stem = "graft"
+        self._origins: frozenset[str] = frozenset()
 
     @property
     def opset(self) -> int:
@@ -142,12 +147,24 @@ class Graph:
         if tensor.shape is None:
             tensor.shape = tuple(opaque(tensor.name, axis) for axis in range(rank))
 
-    def work_at(self, node: Node) -> None:
-        """Put new nodes in the subgraph of `node`, and name them after it."""
+    def work_at(self, node: Node, *others: Node) -> None:
+        """Put new nodes in the subgraph of `node`, named after it. They do these nodes' work."""
         self._scope, self._stem = node.scope, node.name
+        self._origins = node.origins.union(*(n.origins for n in others)) if others else node.origins
 
     def work_in_main(self, stem: str) -> None:
-        self._scope, self._stem = self.main, stem
+        self._scope, self._stem, self._origins = self.main, stem, frozenset()
+
+    def take_over(self, other: Graph) -> None:
+        """Become `other`, a converted copy whose tensors have kept their names."""
+        origins = {t.name: node.origins for node in self.nodes() for t in node.outputs if t.name}
+        for node in reversed(other.nodes()):
+            # What the conversion added serves the nodes that read it.
+            found = [origins[t.name] for t in node.outputs if t.name in origins]
+            found = found or [reader.origins for t in node.outputs for reader in other.consumers(t)]
+            node.origins = frozenset().union(*found)
+        other.own_nodes, other.legacy_half_pixel = self.own_nodes, self.legacy_half_pixel
+        vars(self).update(vars(other))
 
     def add_constant(self, values: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Tensor:
         name = self.tensor_names.fresh(f"{self._stem}/constant")
@@ -187,6 +204,7 @@ class Graph:
         present = [gs.Variable.empty() if tensor is None else tensor for tensor in inputs]
         name = name or self.node_names.fresh(f"{self._stem}/{op}")
         node = Node(op, name, attributes, present, outputs, domain=domain, scope=self._scope)
+        node.origins = self._origins
         self._scope.nodes.append(node)
         self.remove_unused(replaced)
         return node
@@ -198,7 +216,8 @@ class Graph:
             self.add_node("Identity", [value], [tensor], {})
         else:
             outputs = [tensor if output is value else output for output in node.outputs]
-            self.add_node(node.op, node.inputs, outputs, node.attrs, domain=node.domain)
+            moved = self.add_node(node.op, node.inputs, outputs, node.attrs, domain=node.domain)
+            moved.origins |= node.origins
             self.remove_unused([node])
 
     def expose(self, tensor: Tensor) -> None:

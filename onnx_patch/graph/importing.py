@@ -20,7 +20,15 @@ from onnx import AttributeProto
 from onnx_patch.errors import ModelError
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference import infer_graph, infer_node
-from onnx_patch.graph.ir import FORMAT_KEY, FORMAT_VERSION, Node, Scope, StoredValues, Tensor
+from onnx_patch.graph.ir import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    Node,
+    Scope,
+    StoredValues,
+    Tensor,
+    make_constant,
+)
 from onnx_patch.graph.messages import write_node
 from onnx_patch.graph.profile import Profile, declare_inputs
 from onnx_patch.graph.sparse import Densifier
@@ -63,7 +71,7 @@ def inline(graph: Graph, node: Node, function: onnx.FunctionProto) -> None:
     arguments = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
     outputs, first = list(node.outputs), len(node.scope.nodes)
     graph.remove(node)
-    context = _Context(node.scope, ChainMap(), arguments, f"{node.name}/", depth=1)
+    context = _Context(node.scope, ChainMap(), arguments, f"{node.name}/", 1, node.origins)
     _Importer(graph).inline(function, node.inputs, outputs, context)
     _infer_in_order(graph, node.scope.nodes[first:])
 
@@ -94,6 +102,8 @@ class _Context:
     arguments: Mapping[str, AttributeProto]
     prefix: str = ""
     depth: int = 0
+    callers: frozenset[str] = frozenset()
+    """The nodes that the function being inlined was called by."""
 
 
 class _Importer:
@@ -107,7 +117,7 @@ class _Importer:
         graph, model = self.graph, self.graph.model
         for owner in (*model.functions, model):
             graph.opsets.update({_domain(o.domain): o.version for o in owner.opset_import})
-        # A model of foreign nodes alone need not import the standard domain.
+        # A model of third-party nodes alone need not import the standard domain.
         if graph.opsets.setdefault("", 17) < _OLDEST_OPSET:
             raise ModelError(
                 f"the model has opset {graph.opset}, and the oldest that is read is "
@@ -142,9 +152,9 @@ class _Importer:
     def _read_graph(self, proto: onnx.GraphProto, context: _Context) -> None:
         graph, scope, local = self.graph, context.scope, context.tensors.maps[0]
         for weight in proto.initializer:
-            self._define(weight.name, context).to_constant(StoredValues(weight))
+            make_constant(self._define(weight.name, context), StoredValues(weight))
         for sparse in proto.sparse_initializer:
-            self._define(sparse.values.name, context).to_constant(self.densifier.dense(sparse))
+            make_constant(self._define(sparse.values.name, context), self.densifier.dense(sparse))
         weights = set(local)
         scope.inputs = [self._define(i.name, context) for i in proto.input if i.name not in weights]
         self._read_nodes(proto.node, context)
@@ -187,9 +197,13 @@ class _Importer:
             for a in proto.attribute
             if not a.ref_attr_name or a.ref_attr_name in context.arguments
         }
+        origins = context.callers | {name}
+        self.graph.own_nodes.add(name)
         if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
             arguments = {a.name: a for a in function.attribute_proto} | given
-            inner = _Context(context.scope, ChainMap(), arguments, f"{name}/", context.depth + 1)
+            inner = _Context(
+                context.scope, ChainMap(), arguments, f"{name}/", context.depth + 1, origins
+            )
             self.inline(function, inputs, outputs, inner)
             return
         attributes = {key: self._attribute(value, context) for key, value in given.items()}
@@ -198,12 +212,13 @@ class _Importer:
             if len(outputs) != 1 or not outputs[0].name:
                 raise ModelError(f"node '{name}' (Constant) must have one output")
             # An output needs a node that writes it, so the value passes through an Identity.
-            inputs = [gs.Constant(self.graph.tensor_names.fresh(f"{name}/value"), value)]
+            literal = gs.Variable(self.graph.tensor_names.fresh(f"{name}/value"))
+            inputs = [make_constant(literal, value)]
             op, attributes = "Identity", {}
         scope = context.scope
-        scope.nodes.append(
-            Node(op, name, attributes, inputs, outputs, domain=domain, scope=scope, source=proto)
-        )
+        node = Node(op, name, attributes, inputs, outputs, domain=domain, scope=scope, source=proto)
+        node.origins = origins
+        scope.nodes.append(node)
 
     def inline(
         self,

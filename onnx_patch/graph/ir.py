@@ -70,6 +70,8 @@ class Node(gs.Node):  # type: ignore[misc]
         super().__init__(op, name, dict(attributes), list(inputs), list(outputs), domain)
         self.scope = scope
         self.source = source
+        self.origins: frozenset[str] = frozenset()
+        """The names of the user's nodes whose work this one does."""
         self.removed = False
         self.bodies: list[Scope] = [v for v in self.attrs.values() if isinstance(v, gs.Graph)]
 
@@ -112,6 +114,12 @@ class StoredValues(LazyValues):  # type: ignore[misc]
             ) from error
 
 
-def stored_values(tensor: Tensor) -> StoredValues | None:
-    values = getattr(tensor, "_values", None)
-    return values if isinstance(values, StoredValues) else None
+def make_constant(tensor: Tensor, values: StoredValues | Array) -> Tensor:
+    tensor.to_constant(values)
+    # Graphsurgeon has no public way to ask for a constant's values without loading them.
+    tensor.stored = values if isinstance(values, StoredValues) else None
+    return tensor
+
+
+def stored_values(tensor: Tensor | None) -> StoredValues | None:
+    return getattr(tensor, "stored", None)

@@ -1,1 +1,1 @@
-"""The steps from a model to what a host is given. Each takes and changes one `Graph`."""
+"""The passes that `onnx_patch.pipeline` runs, and what they share."""

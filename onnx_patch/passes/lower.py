@@ -1,37 +1,45 @@
-"""Writes plugin nodes and foreign nodes in standard ONNX."""
+"""Writes plugin nodes and third-party nodes in standard ONNX."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from onnx_patch.catalogue import LOWERINGS
 from onnx_patch.errors import ModelError, Refusal
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.ir import Node
-from onnx_patch.passes.mend import mend_foreign
 from onnx_patch.passes.opsets import raise_opset
+from onnx_patch.passes.workarounds import rewrite_third_party
 from onnx_patch.plugin.form import Plugin
 from onnx_patch.plugin.lowering import PluginCall
-from onnx_patch.plugin.spellings import SPELLINGS, is_foreign, node_fault, normalise, replace_node
-from onnx_patch.tensorrt.releases import Release
+from onnx_patch.plugin.spellings import (
+    SPELLINGS,
+    is_third_party,
+    node_fault,
+    normalise,
+    replace_node,
+)
+from onnx_patch.releases import Release
+from onnx_patch.report import Entry, changed
+from onnx_patch.target import Target
 
-_TARGETS = ("onnxruntime", "tensorrt")
+
+def lower(graph: Graph, target: Target) -> Iterator[Entry]:
+    if target.options.plugins == "none":
+        yield from lower_graph(graph, target.for_tensorrt, target.release)
 
 
 def lower_graph(
-    graph: Graph, target: str, release: Release | None = None, *, partly: bool = False
-) -> Graph:
-    """The same graph, unless its opset must rise: ONNX's converter works on a message.
-
-    With `partly`, a node that has no standard form becomes a plugin node, and is no error.
-    """
-    if target not in _TARGETS:
-        raise ModelError(f"target must be one of {', '.join(_TARGETS)}, not {target!r}")
-    for_tensorrt = target == "tensorrt"
-    mend_foreign(graph)
+    graph: Graph, for_tensorrt: bool, release: Release | None = None, *, partly: bool = False
+) -> list[Entry]:
+    """With `partly`, a node that has no standard form becomes a plugin node, and is no error."""
+    entries = rewrite_third_party(graph)
     work = _find_work(graph, for_tensorrt, release)
     opset = max((LOWERINGS[plugin.op].needed_opset(plugin) for _, plugin in work), default=0)
+    entries += [changed(node, "it is written in standard nodes") for node, _ in work]
     if opset > graph.opset:
-        graph = raise_opset(graph, opset)
+        raise_opset(graph, opset)
         work = _find_work(graph, for_tensorrt, release)
     for node, _ in work:
         graph.work_at(node)
@@ -43,7 +51,7 @@ def lower_graph(
                     raise
                 if not node.is_plugin:
                     replace_node(graph, node, plugin)
-    return graph
+    return entries
 
 
 def _find_work(
@@ -54,7 +62,7 @@ def _find_work(
         try:
             plugin = normalise(graph, node)
         except Refusal as refusal:
-            if is_foreign(node):
+            if is_third_party(node):
                 raise node.error(f"it cannot be lowered: {refusal}") from None
             continue
         if plugin and _must_go(graph, node, plugin, for_tensorrt, release):
@@ -67,7 +75,7 @@ def _must_go(
 ) -> bool:
     if for_tensorrt and node.op in LOWERINGS[plugin.op].left_to_tensorrt:
         return False
-    if node.is_plugin or is_foreign(node):
+    if node.is_plugin or is_third_party(node):
         return True
     if for_tensorrt:
         return node_fault(graph, node, release) is not None

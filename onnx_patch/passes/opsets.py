@@ -15,18 +15,18 @@ from onnx_patch.graph.exporting import export_model
 from onnx_patch.graph.ir import Node
 from onnx_patch.graph.messages import copy_fields
 from onnx_patch.ops.resize.spellings import is_legacy
-from onnx_patch.plugin.spellings import is_foreign, normalise, replace_node
+from onnx_patch.plugin.spellings import is_third_party, normalise, replace_node
 
 _LARGEST_INLINE_WEIGHT = 1024
 
 
-def raise_opset(graph: Graph, opset: int) -> Graph:
-    """The graph at a newer opset. Foreign nodes and old resizes come back as plugin nodes.
+def raise_opset(graph: Graph, opset: int) -> None:
+    """Third-party nodes and old resizes come back as plugin nodes.
 
     ONNX's converter knows nothing of the first, and changes the coordinates of the second.
     """
     for node in graph.nodes():
-        if not node.removed and (is_foreign(node) or _is_old_resize(graph, node)):
+        if not node.removed and (is_third_party(node) or _is_old_resize(graph, node)):
             graph.work_at(node)
             try:
                 plugin = normalise(graph, node)
@@ -50,7 +50,7 @@ def raise_opset(graph: Graph, opset: int) -> Graph:
     next(entry for entry in model.opset_import if not entry.domain).version = opset
     raised = import_graph(model, profile=graph.profile)
     _retype_former_attributes(raised)
-    return raised
+    graph.take_over(raised)
 
 
 def _is_old_resize(graph: Graph, node: Node) -> bool:

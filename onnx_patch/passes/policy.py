@@ -12,7 +12,7 @@ from onnx_patch.graph.ir import RESHAPES
 from onnx_patch.matching.rule import Match, Rule
 from onnx_patch.plugin.form import Deferred
 from onnx_patch.plugin.spellings import node_fault
-from onnx_patch.tensorrt.releases import Release
+from onnx_patch.releases import Release
 
 POLICIES = ("auto", "all", "required")
 # TensorRT moves a QuantizeLinear back through these.

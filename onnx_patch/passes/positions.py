@@ -13,7 +13,7 @@ from onnx_patch.graph.ir import FLOAT32, FLOAT_TYPES, INT32, INT64, Node, Tensor
 from onnx_patch.matching.linear import transforms_coordinates
 from onnx_patch.plugin.form import Deferred
 from onnx_patch.plugin.spec import SPECS, Role
-from onnx_patch.plugin.spellings import is_foreign, normalise
+from onnx_patch.plugin.spellings import is_third_party, normalise
 
 # The search passes through these, and stops at anything else: a convolution, an activation or
 # a normalisation belongs to the network that predicts a displacement.
@@ -64,9 +64,9 @@ def find_position_nodes(graph: Graph) -> set[Node]:
 
 
 def inputs_in_role(graph: Graph, node: Node, *roles: Role) -> list[Tensor]:
-    """What feeds the ports of these roles, in a plugin or a foreign node."""
+    """What feeds the ports of these roles, in a plugin or a third-party node."""
     try:
-        plugin = normalise(graph, node) if node.is_plugin or is_foreign(node) else None
+        plugin = normalise(graph, node) if node.is_plugin or is_third_party(node) else None
     except Refusal:
         return []
     bound = SPECS[plugin.op].bind(plugin) if plugin else []

@@ -1,19 +1,22 @@
-"""Converts a model to half precision for strongly typed hosts, sparing what would go wrong."""
+"""Converts a model to half precision for a strongly typed TensorRT, sparing what would go wrong."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import ml_dtypes
 import numpy as np
 
-from onnx_patch.errors import ModelError
+from onnx_patch.errors import ModelError, OptionError
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference import folding
 from onnx_patch.graph.ir import BFLOAT16, FLOAT16, FLOAT32, DType, Node, Tensor
+from onnx_patch.graph.protos import matching
 from onnx_patch.passes.positions import find_position_nodes, inputs_in_role, upstream_arithmetic
 from onnx_patch.passes.retyping import ANY_TYPE, data_edges, retype
 from onnx_patch.plugin.spec import Role
+from onnx_patch.report import Entry, changed
+from onnx_patch.target import Target
 
 _PRECISIONS = {"fp16": FLOAT16, "bf16": BFLOAT16}
 # These overflow, or lose small terms, in half precision.
@@ -39,7 +42,41 @@ _NO_BFLOAT16 = ("ConvTranspose", "HardSwish")
 _BEFORE_SOFTMAX = (*_BEFORE_DIVISION, "Cast", "Div", "Mul", "Slice", "Sub", "Where")
 
 
-def narrow(graph: Graph, precision: str, kept: Collection[Node] = ()) -> None:
+def convert(graph: Graph, target: Target) -> Iterator[Entry]:
+    precision, kept = target.options.precision, kept_in_fp32(graph, target)
+    for pattern in target.options.fp32:
+        if not matching(pattern, graph.own_nodes.union(node.name for node in graph.nodes())):
+            raise OptionError(f"--fp32 names {pattern!r}, but the model computes no such node.")
+    if kept:
+        yield changed(kept[0], f"{len(kept)} node(s) stay in fp32, as asked")
+    if precision != "fp32" and not target.is_weakly_typed:
+        if narrowed := narrow(graph, precision, kept):
+            yield changed(narrowed[0], f"{len(narrowed)} node(s) compute in {precision}")
+    elif kept:
+        retype(graph, dict.fromkeys(kept, FLOAT32))
+
+
+def kept_in_fp32(graph: Graph, target: Target) -> list[Node]:
+    """The nodes that `--fp32` names, and those that now do their work."""
+    nodes = graph.nodes() if target.options.fp32 else []
+    names = graph.own_nodes.union(node.name for node in nodes)
+    named = {name for pattern in target.options.fp32 for name in matching(pattern, names)}
+    return [node for node in nodes if node.name in named or not named.isdisjoint(node.origins)]
+
+
+def pinned_tensors(graph: Graph, target: Target) -> frozenset[str]:
+    """The tensors that a weakly typed TensorRT must compute in float32."""
+    if not target.is_weakly_typed:
+        return frozenset()
+    pinned = {tensor.name for node in kept_in_fp32(graph, target) for tensor in node.outputs}
+    if target.options.precision == "fp32":
+        # The flag that a model's own 16-bit part needs must not spread to the rest.
+        tensors = (tensor for node in graph.nodes() for tensor in (*node.inputs, *node.outputs))
+        return frozenset(pinned.union(t.name for t in tensors if t.dtype == FLOAT32))
+    return frozenset(pinned.union(t.name for n in find_position_nodes(graph) for t in n.outputs))
+
+
+def narrow(graph: Graph, precision: str, kept: Collection[Node] = ()) -> list[Node]:
     """Compute in "fp16" or "bf16", but for the nodes that are `kept` or need float32."""
     if precision not in _PRECISIONS:
         raise ModelError(f"precision must be fp16 or bf16, not {precision!r}")
@@ -50,6 +87,7 @@ def narrow(graph: Graph, precision: str, kept: Collection[Node] = ()) -> None:
         if node not in types and node not in spared and _may_narrow(graph, node, half):
             types[node] = half
     retype(graph, types)
+    return [node for node, dtype in types.items() if dtype == half]
 
 
 def widen_positions(graph: Graph) -> None:

@@ -10,6 +10,7 @@ from typing import TypeAlias, cast
 import onnx
 
 from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.fault import Fault, Test
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import DATA_TYPES, INT32, Node, Tensor
 from onnx_patch.limits import MAX_PLUGIN_RANK
@@ -17,8 +18,7 @@ from onnx_patch.plugin.checks import Output
 from onnx_patch.plugin.form import Plugin
 from onnx_patch.plugin.nodes import add_results, plugin_outputs, read_plugin, replace_with_plugin
 from onnx_patch.plugin.spec import SPECS
-from onnx_patch.tensorrt.fault import Fault, Test
-from onnx_patch.tensorrt.releases import Release
+from onnx_patch.releases import Release
 
 Reader: TypeAlias = Callable[[Graph, Node], Plugin | None]
 
@@ -34,7 +34,7 @@ class Spelling:
     worth: Callable[[Graph, Plugin], str] | None = None
     """Why the plugin beats a node that TensorRT computes rightly. Raises `Refusal` if not."""
     faults: Sequence[Fault] = ()
-    """The standard nodes that TensorRT cannot be given. A foreign node needs no row."""
+    """The standard nodes that TensorRT cannot be given. A third-party node needs no row."""
     admit: Callable[[Graph, Node, Plugin], None] | None = None
     """Raises `Refusal` for a node that has a normal form and still cannot become a plugin."""
     outputs: Callable[[Node, Plugin], list[Output]] | None = None
@@ -47,7 +47,7 @@ SPELLINGS: dict[str, Spelling] = {}
 """By op type. `onnx_patch.catalogue` fills it."""
 
 
-def is_foreign(node: Node) -> bool:
+def is_third_party(node: Node) -> bool:
     """Whether the node is one of our operators in another project's spelling."""
     return node.op in SPELLINGS and bool(node.domain or not onnx.defs.has(node.op))
 
@@ -94,7 +94,7 @@ def node_fault(graph: Graph, node: Node, release: Release | None = None) -> str 
             return None
         graph.facts.normal_forms[node] = plugin
     try:
-        if is_foreign(node):
+        if is_third_party(node):
             return f"TensorRT has no {node.op} operator"
         faults = (f for f in SPELLINGS[node.op].faults if f.holds_for(release) and f.is_about(node))
         return next((fault.reason for fault in faults if fault.meets(graph, node)), None)

@@ -1,1 +1,1 @@
-"""What each TensorRT version refuses or misreads, and the mend."""
+"""What each TensorRT version refuses or misreads, and the workaround."""

@@ -8,14 +8,14 @@ from typing import Any
 import onnx
 
 from onnx_patch.errors import Refusal
+from onnx_patch.fault import READ, READ_AND_SEEN, Fault, Workaround, differs, input_rank
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.importing import inline
 from onnx_patch.graph.inference.schemas import find_schema
 from onnx_patch.graph.ir import FLOAT32, Node
 from onnx_patch.graph.messages import tensor_type, write_node
-from onnx_patch.tensorrt.fault import READ, READ_AND_SEEN, Fault, Mend, differs, input_rank
-from onnx_patch.tensorrt.releases import AFTER_8_6, EVERY, ONLY_8_6, Releases
+from onnx_patch.releases import AFTER_8_6, EVERY, ONLY_8_6, Releases
 
 
 def _definition(graph: Graph, node: Node) -> onnx.FunctionProto:
@@ -46,7 +46,7 @@ def _definition(graph: Graph, node: Node) -> onnx.FunctionProto:
     return function
 
 
-EXPANSION = Mend(
+EXPANSION = Workaround(
     "written out as ONNX defines it",
     lambda graph, node: inline(graph, node, _definition(graph, node)),
 )
@@ -86,14 +86,14 @@ def _reads_statistics(graph: Graph, node: Node) -> bool:
 def _written_out(
     op_types: Collection[str], releases: Releases, what: str = "this operator", **fields: Any
 ) -> Fault:
-    return Fault(op_types, releases, what, mend=EXPANSION, **fields)
+    return Fault(op_types, releases, what, workaround=EXPANSION, **fields)
 
 
 AFFINE_GRID = Fault(
     ["AffineGrid"],
     EVERY,
     "this operator",
-    mend=Mend("products and sums in float32", _affine_grid),
+    workaround=Workaround("products and sums in float32", _affine_grid),
     evidence=READ_AND_SEEN,
 )
 

@@ -1,4 +1,4 @@
-"""Mends for TensorRT 8.6's parser, which stops at opset 17 and ignores what it does not know."""
+"""Workarounds for TensorRT 8.6's parser, which stops at opset 17 and ignores what is newer."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import string
 import numpy as np
 
 from onnx_patch.errors import Refusal
+from onnx_patch.fault import Fault, Workaround, input_rank
 from onnx_patch.graph.dims import is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.ir import Node, element_type
-from onnx_patch.tensorrt.fault import Fault, Mend, input_rank
+from onnx_patch.releases import ONLY_8_6
 from onnx_patch.tensorrt.refusals import drops_out
-from onnx_patch.tensorrt.releases import ONLY_8_6
-from onnx_patch.tensorrt.respellings.writing import ranked, replace
+from onnx_patch.tensorrt.rewrites.writing import ranked, replace
 from onnx_patch.tensorrt.spellings import REDUCTIONS, become, first_input
 
 _MOST_AXES = 8
@@ -83,7 +83,7 @@ def _give_bias(graph: Graph, node: Node) -> None:
 def _hardmax_by_argmax(graph: Graph, node: Node) -> None:
     x = first_input(graph, node)
     if graph.opset < 13 or x.tensor.shape is None:
-        raise Refusal("the mend needs opset 13 or newer, and a known rank")
+        raise Refusal("the workaround needs opset 13 or newer, and a known rank")
     axis = node.attrs.get("axis", -1) % x.rank
     places = x.ints(0).op("Range", x.extent(axis), 1)
     if axis < x.rank - 1:
@@ -106,7 +106,7 @@ def _name_ellipsis(graph: Graph, node: Node) -> None:
             shape = ranked(graph, tensor).tensor.shape
             spans.add(tuple(shape[len(before) : len(shape) - len(after)]))
     if len(spans) != 1 or not arrow:
-        raise Refusal("the mend needs `->`, and the same axes under every ellipsis")
+        raise Refusal("the workaround needs `->`, and the same axes under every ellipsis")
     letters = [letter for letter in string.ascii_lowercase if letter not in equation]
     node.attrs["equation"] = equation.replace("...", "".join(letters[: len(spans.pop())]))
 
@@ -162,7 +162,7 @@ FAULTS = (
         ONLY_8_6,
         "a Trilu of more than three axes",
         meets=lambda graph, node: (input_rank(node) or 0) > 3,
-        mend=Mend("a Where", _triangle_by_mask),
+        workaround=Workaround("a Where", _triangle_by_mask),
         evidence="read in 8.6.0",
     ),
     Fault(
@@ -170,21 +170,21 @@ FAULTS = (
         ONLY_8_6,
         "an omitted last input",
         meets=lambda graph, node: node.inputs and not node.inputs[-1].name,
-        mend=Mend("left out", _drop_omitted_inputs),
+        workaround=Workaround("left out", _drop_omitted_inputs),
         evidence="read in 8.6",
     ),
     Fault(
         ["CastLike"],
         ONLY_8_6,
         "this operator",
-        mend=Mend("a Cast", _cast_to_type),
+        workaround=Workaround("a Cast", _cast_to_type),
         evidence="read in 8.6",
     ),
     Fault(
         ["Hardmax"],
         ONLY_8_6,
         "this operator",
-        mend=Mend("an ArgMax and an Equal", _hardmax_by_argmax),
+        workaround=Workaround("an ArgMax and an Equal", _hardmax_by_argmax),
         evidence="read in 8.6",
     ),
     Fault(
@@ -192,7 +192,7 @@ FAULTS = (
         ONLY_8_6,
         "a LayerNormalization with no bias",
         meets=lambda graph, node: node.input(2) is None,
-        mend=Mend("a bias of zeros", _give_bias),
+        workaround=Workaround("a bias of zeros", _give_bias),
         evidence="seen on 8.6",
     ),
     Fault(
@@ -201,7 +201,7 @@ FAULTS = (
         "the `start` and `end` of a Shape",
         meets=lambda graph, node: _shape_bounds(node) != (0, _MOST_AXES),
         silent=True,
-        mend=Mend("a Slice of the whole shape", _slice_shape),
+        workaround=Workaround("a Slice of the whole shape", _slice_shape),
         evidence="read in 8.6",
     ),
     Fault(
@@ -210,7 +210,7 @@ FAULTS = (
         "a Split whose `num_outputs` may leave a remainder",
         meets=_splits_unevenly,
         silent=True,
-        mend=Mend("a list of sizes", _list_split_sizes),
+        workaround=Workaround("a list of sizes", _list_split_sizes),
         evidence="read in 8.6",
     ),
     Fault(
@@ -218,7 +218,7 @@ FAULTS = (
         ONLY_8_6,
         "a Dropout with a mask, whose input it renames",
         meets=lambda graph, node: len(node.outputs) > 1 and not drops_out(graph, node),
-        mend=Mend("an Identity", _without_mask),
+        workaround=Workaround("an Identity", _without_mask),
         evidence="seen on 8.6",
     ),
     Fault(
@@ -226,7 +226,7 @@ FAULTS = (
         ONLY_8_6,
         "an ellipsis in an Einsum",
         meets=lambda graph, node: "..." in node.attrs.get("equation", ""),
-        mend=Mend("a letter for each axis", _name_ellipsis),
+        workaround=Workaround("a letter for each axis", _name_ellipsis),
         advice="Name every axis.",
         evidence="seen on 8.6",
     ),
@@ -235,7 +235,7 @@ FAULTS = (
         ONLY_8_6,
         "an Einsum that broadcasts",
         meets=_broadcast_axes,
-        mend=Mend("one without those axes", _drop_broadcast_axes),
+        workaround=Workaround("one without those axes", _drop_broadcast_axes),
         evidence="in the operator list of 8.6",
     ),
     Fault(
@@ -244,7 +244,7 @@ FAULTS = (
         "the axes of a reduction as an input",
         meets=_has_unread_axes,
         silent=True,
-        mend=Mend("an attribute", _axes_as_attribute, is_standard=False),
+        workaround=Workaround("an attribute", _axes_as_attribute, is_standard=False),
         advice="Make the axes constant.",
         evidence="read in 8.6",
     ),
@@ -253,7 +253,7 @@ FAULTS = (
         ONLY_8_6,
         "InstanceNormalization unless cuDNN 8 is installed",
         meets=lambda graph, node: input_rank(node) in (4, 5, None),
-        mend=Mend("a GroupNormalization", _as_group_norm, is_standard=False),
+        workaround=Workaround("a GroupNormalization", _as_group_norm, is_standard=False),
         evidence="seen on 8.6",
     ),
 )

@@ -7,11 +7,11 @@ import math
 import re
 from collections.abc import Callable
 
+from onnx_patch.fault import READ, READ_AND_SEEN, Fault, Test, differs, input_rank
 from onnx_patch.graph.dims import is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import FLOAT32, FLOAT64, Node, element_type
-from onnx_patch.tensorrt.fault import READ, READ_AND_SEEN, Fault, Test, differs, input_rank
-from onnx_patch.tensorrt.releases import AFTER_8_6, EVERY, ONLY_8_6, ONLY_RTX, Releases
+from onnx_patch.releases import AFTER_8_6, EVERY, ONLY_8_6, ONLY_RTX, Releases
 from onnx_patch.tensorrt.shape_inputs import deciding_a_shape
 from onnx_patch.tensorrt.spellings import REDUCTIONS, is_dilated
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
+from onnx_patch.fault import Fault
 from onnx_patch.graph.dims import is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference.folding import EVALUATORS
 from onnx_patch.graph.ir import FLOAT_TYPES, Tensor
 from onnx_patch.limits import MAX_SYMBOLIC_ELEMENTS
-from onnx_patch.tensorrt.fault import Fault
-from onnx_patch.tensorrt.releases import EVERY
+from onnx_patch.releases import EVERY
 
 FLOAT_SHAPE_INPUT = Fault(
     (),

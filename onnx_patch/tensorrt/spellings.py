@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnx_patch.errors import Refusal
+from onnx_patch.fault import READ, READ_AND_SEEN, Fault, Workaround, input_rank
 from onnx_patch.graph.dims import is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.ir import FLOAT32, INT32, Node, Tensor
-from onnx_patch.tensorrt.fault import READ, READ_AND_SEEN, Fault, Mend, input_rank
-from onnx_patch.tensorrt.releases import EVERY, Releases
-from onnx_patch.tensorrt.respellings.writing import ranked, replace, require_opset
+from onnx_patch.releases import EVERY, Releases
+from onnx_patch.tensorrt.rewrites.writing import ranked, replace, require_opset
 
 # What each reduction does to an element when it has no axis to reduce.
 REDUCTIONS = {
@@ -97,7 +97,9 @@ def _piece_by_slice(graph: Graph, node: Node) -> None:
     """PyTorch exports `split`, `chunk` and `unbind` as a sequence that is then indexed."""
     split, index = graph.producer(node.inputs[0]), graph.constant(node.inputs[1])
     if split is None or not split.is_op("SplitToSequence") or index is None or index.item() < 0:
-        raise Refusal("the mend takes only a fixed place, from the start, of a SplitToSequence")
+        raise Refusal(
+            "the workaround takes only a fixed place, from the start, of a SplitToSequence"
+        )
     x, axis, place = first_input(graph, split), split.attrs.get("axis", 0), int(index.item())
     if (given := split.input(1)) is None:
         piece = x.pick([place] if split.attrs.get("keepdims", 1) else place, axis)
@@ -177,7 +179,7 @@ def _power_without_integers(graph: Graph, node: Node) -> None:
     elif exponent.known is not None and not exponent.rank and exponent.known in range(1, 9):
         replace(node, functools.reduce(operator.mul, [base] * int(exponent.known)))
     else:
-        raise Refusal("the mend takes only a constant exponent from 1 to 8")
+        raise Refusal("the workaround takes only a constant exponent from 1 to 8")
 
 
 FAULTS = (
@@ -187,7 +189,7 @@ FAULTS = (
         "Trilu without `upper`",
         meets=lambda graph, node: "upper" not in node.attrs,
         silent=True,
-        mend=Mend("`upper=1`", _state_upper),
+        workaround=Workaround("`upper=1`", _state_upper),
         evidence=READ_AND_SEEN,
     ),
     Fault(
@@ -195,7 +197,7 @@ FAULTS = (
         Releases((10, 0), (10, 8)),
         '`reduction="none"` written out',
         meets=lambda graph, node: node.attrs.get("reduction") == "none",
-        mend=Mend("left out", _drop_reduction),
+        workaround=Workaround("left out", _drop_reduction),
         evidence=READ,
     ),
     Fault(
@@ -203,7 +205,7 @@ FAULTS = (
         EVERY,
         "a Resize with scales beside an empty `sizes`",
         meets=lambda graph, node: _is_empty(node.input(3)),
-        mend=Mend("left out", _drop_sizes),
+        workaround=Workaround("left out", _drop_sizes),
         evidence="read in 10.10; seen on 8.6 and RTX",
     ),
     Fault(
@@ -212,7 +214,7 @@ FAULTS = (
         "a reduction over no axes",
         meets=_reduces_nothing,
         silent=True,
-        mend=Mend("what it does to each element", _elementwise_reduction),
+        workaround=Workaround("what it does to each element", _elementwise_reduction),
         evidence=READ,
     ),
     Fault(
@@ -220,7 +222,7 @@ FAULTS = (
         EVERY,
         "a reduction of booleans",
         meets=lambda graph, node: node.inputs[0].dtype == bool,
-        mend=Mend("one of integers", _reduce_integers),
+        workaround=Workaround("one of integers", _reduce_integers),
         evidence="read in 10.10; seen on RTX",
     ),
     Fault(
@@ -228,7 +230,7 @@ FAULTS = (
         EVERY,
         "a LayerNormalization that lists unused outputs",
         meets=lambda graph, node: len(node.outputs) > 1,
-        mend=Mend("left out", _drop_statistics),
+        workaround=Workaround("left out", _drop_statistics),
         evidence="seen on RTX",
     ),
     Fault(
@@ -236,7 +238,8 @@ FAULTS = (
         EVERY,
         "a Celu of 16-bit floats",
         meets=lambda graph, node: node.inputs[0].dtype not in (None, FLOAT32),
-        mend=Mend("an Elu", _celu_by_elu),
+        is_about_precision=True,
+        workaround=Workaround("an Elu", _celu_by_elu),
         evidence="seen on RTX",
     ),
     Fault(
@@ -244,14 +247,14 @@ FAULTS = (
         EVERY,
         "the product of a vector and a batch of matrices",
         meets=lambda graph, node: input_rank(node) == 1 and (input_rank(node, 1) or 0) > 2,
-        mend=Mend("that of a row", _vector_as_row),
+        workaround=Workaround("that of a row", _vector_as_row),
         evidence="seen on RTX",
     ),
     Fault(
         ["SequenceAt"],
         EVERY,
         "sequences of tensors",
-        mend=Mend("a Slice", _piece_by_slice),
+        workaround=Workaround("a Slice", _piece_by_slice),
         evidence=READ_AND_SEEN,
     ),
     Fault(
@@ -259,7 +262,7 @@ FAULTS = (
         EVERY,
         "a Loop whose condition is an input of the model, which it renames",
         meets=lambda graph, node: any(node.input(1) is tensor for tensor in graph.main.inputs),
-        mend=Mend("a copy of that input", _copy_condition),
+        workaround=Workaround("a copy of that input", _copy_condition),
         evidence="read in 10.10; seen on RTX",
     ),
     Fault(
@@ -268,7 +271,7 @@ FAULTS = (
         "a `ceil_mode` whose last window may start in the padding",
         meets=_may_overrun,
         silent=True,
-        mend=Mend("more padding at the end, with no `ceil_mode`", _pad_for_ceiling),
+        workaround=Workaround("more padding at the end, with no `ceil_mode`", _pad_for_ceiling),
         evidence="seen on 8.6 and RTX",
     ),
     Fault(
@@ -277,7 +280,7 @@ FAULTS = (
         "a Clip whose minimum is above its maximum",
         meets=_has_crossed_bounds,
         is_doubt=True,
-        mend=Mend("both at the maximum", _uncross_bounds),
+        workaround=Workaround("both at the maximum", _uncross_bounds),
         evidence="seen on 8.6",
     ),
     Fault(
@@ -287,7 +290,7 @@ FAULTS = (
         meets=lambda graph, node: (
             not ("kernel_shape" in node.attrs or graph.is_constant(node.inputs[1]))
         ),
-        mend=Mend("one that states it", _state_kernel_shape),
+        workaround=Workaround("one that states it", _state_kernel_shape),
         evidence="seen on 8.6; in the changelog of 10.4",
     ),
     Fault(
@@ -297,7 +300,7 @@ FAULTS = (
         meets=lambda graph, node: any(
             t.dtype is not None and t.dtype.kind == "i" for t in node.inputs
         ),
-        mend=Mend("one of floats, or a product", _power_without_integers),
+        workaround=Workaround("one of floats, or a product", _power_without_integers),
         advice="Cast its inputs to float32.",
         evidence="seen on 8.6; in the changelog of 10.8",
     ),

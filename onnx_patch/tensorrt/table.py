@@ -1,15 +1,15 @@
-"""What each TensorRT refuses or misreads, and the mend. docs/tensorrt.md is written from it."""
+"""What each TensorRT refuses or misreads, and its workaround: the source of docs/tensorrt.md."""
 
 from __future__ import annotations
 
 from onnx_patch.catalogue import PLUGIN_FAULTS
-from onnx_patch.tensorrt import composites, older_spellings, refusals, respellings, spellings
-from onnx_patch.tensorrt.fault import Fault
-from onnx_patch.tensorrt.releases import EVERY
+from onnx_patch.fault import Fault
+from onnx_patch.releases import EVERY
+from onnx_patch.tensorrt import composites, older_spellings, refusals, rewrites, spellings
 
-BEFORE_MATCHING = (*respellings.FAULTS, composites.AFFINE_GRID)
-"""What these mends write may suit a plugin. The others wait, since patterns are written for the
-nodes that exporters give."""
+BEFORE_MATCHING = (*rewrites.FAULTS, composites.AFFINE_GRID)
+"""What these workarounds write may suit a plugin. The others wait, since patterns are written for
+the nodes that exporters give."""
 
 FAULTS = (
     *BEFORE_MATCHING,

@@ -15,11 +15,11 @@ from trtgraft.errors import (
 if TYPE_CHECKING:
     from trtgraft import ops
     from trtgraft._library import autoload_library_path, library_path
-    from trtgraft.comparing.api import compare
-    from trtgraft.delivery import build
-    from trtgraft.hosts import load_plugins
-    from trtgraft.runtime import Session
-    from trtgraft.timing import bench
+    from trtgraft.api.bench import bench
+    from trtgraft.api.build import build
+    from trtgraft.api.compare import compare
+    from trtgraft.api.session import Session
+    from trtgraft.tensorrt import load_plugins
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,12 +42,12 @@ __all__ = [
 # Imported on first use, so that the command line starts at once and without ONNX.
 _HOMES = {
     "autoload_library_path": "_library",
-    "bench": "timing",
-    "build": "delivery",
-    "compare": "comparing.api",
+    "bench": "api.bench",
+    "build": "api.build",
+    "compare": "api.compare",
     "library_path": "_library",
-    "load_plugins": "hosts",
-    "Session": "runtime",
+    "load_plugins": "tensorrt",
+    "Session": "api.session",
 }
 
 

@@ -105,13 +105,6 @@ def check(status: int) -> None:
     raise CudaError(message, fatal=any(name in message for name in _FATAL))
 
 
-def operator_names() -> list[str]:
-    names: list[str] = []
-    while name := library().trtgraft_operator_name(len(names)):
-        names.append(name.decode())
-    return names
-
-
 def register_with_tensorrt(registry_library: str) -> None:
     """Adds the plugins to a TensorRT library that is loaded already, named by soname or path."""
     if library().trtgraft_register_plugins(os.fsencode(registry_library)):

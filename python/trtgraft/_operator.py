@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import json
 import numbers
 import weakref
 from collections.abc import Mapping, Sequence
@@ -61,28 +60,10 @@ class Operator:
         check(library().trtgraft_create(name.encode(), array, len(given), ctypes.byref(handle)))
         self._adopt(handle)
 
-    @classmethod
-    def deserialize(cls, data: bytes) -> "Operator":
-        handle = ctypes.c_void_p()
-        check(library().trtgraft_deserialize(data, len(data), ctypes.byref(handle)))
-        operator = cls.__new__(cls)
-        operator._adopt(handle)
-        return operator
-
     def _adopt(self, handle: ctypes.c_void_p) -> None:
         self._handle = handle
         self.output_count: int = library().trtgraft_output_count(handle)
         weakref.finalize(self, library().trtgraft_destroy, handle).atexit = False
-
-    def describe(self) -> dict[str, Any]:
-        """The ports, and the attributes with their defaults and bounds."""
-        description: dict[str, Any] = json.loads(library().trtgraft_describe(self._handle))
-        return description
-
-    def serialize(self) -> bytes:
-        size = ctypes.c_size_t()
-        data = library().trtgraft_serialized(self._handle, ctypes.byref(size))
-        return ctypes.string_at(data, size.value)
 
     def output_specs(self, inputs: Sequence[TensorView]) -> list[TensorView]:
         """The outputs, with dense strides and no pointer yet."""

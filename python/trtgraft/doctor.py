@@ -1,4 +1,4 @@
-"""What this machine has, whether the parts work together, and what mends them."""
+"""What this machine has, whether the parts work together, and what fixes them."""
 
 import importlib
 import importlib.metadata
@@ -11,11 +11,12 @@ from typing import Literal
 import numpy as np
 
 import trtgraft
-from trtgraft import cuda, hosts
+from trtgraft import cuda
+from trtgraft import tensorrt as installed
 from trtgraft._library import library, library_path
 from trtgraft.errors import TrtgraftError
-from trtgraft.hosts.jetson import USE_JETPACK, is_jetson
 from trtgraft.ops._call import call
+from trtgraft.tensorrt.jetson import USE_JETPACK, is_jetson
 
 _DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
 _FIRST_DRIVER_OF_CUDA = {12: 525, 13: 580}
@@ -25,7 +26,7 @@ _REBUILD = f"on this machine, and with CUDAARCHS unset: {_REINSTALL}"
 
 @dataclass(frozen=True)
 class Finding:
-    """A part is "absent" if trtgraft can do without it, and a "fault" if it must be mended."""
+    """A part is "absent" if trtgraft can do without it, and a "fault" if it must be rewritten."""
 
     part: str
     state: Literal["ok", "absent", "fault"]
@@ -143,27 +144,27 @@ def _has_own_code(gpu: cuda.DeviceInfo, architectures: list[str]) -> bool:
 def _tensorrt(gpu: cuda.DeviceInfo | None, can_register: bool) -> list[Finding]:
     install = f"pip install 'trtgraft[{'tensorrt' if gpu else 'rtx'}]'"
     try:
-        host = hosts.find_host()
+        tensorrt = installed.find_tensorrt()
     except TrtgraftError as error:
         return [_tensorrt_fault("TensorRT", str(error), install)]
-    detail = str(host)
-    if others := [kind for kind in hosts.installed_hosts() if kind != host.kind]:
+    detail = str(tensorrt)
+    if others := [kind for kind in installed.installed_kinds() if kind != tensorrt.kind]:
         detail += f" (TRTGRAFT_HOST={' or '.join(others)} picks another)"
     findings = [Finding("TensorRT", "ok", detail)]
 
-    needed = _cuda_of_wheel(host)
+    needed = _cuda_of_wheel(tensorrt)
     if gpu and needed and gpu.driver_version[0] < needed:
-        package = host.module.__name__.removesuffix("_bindings").replace("_", "-")
+        package = tensorrt.module.__name__.removesuffix("_bindings").replace("_", "-")
         mend = f"{_newer_driver(needed)}, or pip install {package}-cu{gpu.driver_version[0]}"
-        return [*findings, _tensorrt_fault("Engines", _too_old(gpu, str(host), needed), mend)]
+        return [*findings, _tensorrt_fault("Engines", _too_old(gpu, str(tensorrt), needed), mend)]
     if can_register:
         try:
-            hosts.load_plugins()
-            findings.append(Finding("Plugins", "ok", f"registered with {host.name}"))
+            installed.load_plugins()
+            findings.append(Finding("Plugins", "ok", f"registered with {tensorrt.name}"))
         except TrtgraftError as error:
             findings.append(_fault("Plugins", str(error), _REINSTALL))
 
-    cannot_build, cannot_run = host.can_build(), host.can_run()
+    cannot_build, cannot_run = tensorrt.can_build(), tensorrt.can_run()
     if cannot_build is None:
         findings.append(Finding("Building engines", "ok", "works"))
     elif cannot_run is None:
@@ -190,9 +191,9 @@ def _tensorrt_fault(part: str, reason: str, mend: str) -> Finding:
     return replace(fault, mend=USE_JETPACK) if is_jetson() else fault
 
 
-def _cuda_of_wheel(host: hosts.Host) -> int | None:
+def _cuda_of_wheel(tensorrt: installed.TensorRT) -> int | None:
     """The oldest CUDA for which this TensorRT's libraries are installed, if pip installed them."""
-    package = host.module.__name__.removesuffix("_bindings")
+    package = tensorrt.module.__name__.removesuffix("_bindings")
     for major in _FIRST_DRIVER_OF_CUDA:
         if any(importlib.metadata.distributions(name=f"{package}_cu{major}_libs")):
             return major

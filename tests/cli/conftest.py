@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from onnx_patch import pipeline
 from tests.cli.models import pyramid, saved
 from tests.support.onnx_models import noise
-from trtgraft.building import preparation
 
 
 @pytest.fixture
@@ -29,16 +29,15 @@ def inputs(folder):
 @pytest.fixture
 def spoil(monkeypatch):
     """Makes the rewrite give the Resize plugins a wrong attribute, as a faulty rule would."""
-    patch = preparation.patch_graph
+    export = pipeline.export_model
 
     def install(attribute, value):
-        def faulty(graph, *arguments, **keywords):
-            report = patch(graph, *arguments, **keywords)
+        def faulty(graph):
             for node in graph.nodes():
                 if node.op.startswith("GraftResize"):
                     node.attrs[attribute] = value
-            return report
+            return export(graph)
 
-        monkeypatch.setattr(preparation, "patch_graph", faulty)
+        monkeypatch.setattr(pipeline, "export_model", faulty)
 
     return install

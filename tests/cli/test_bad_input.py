@@ -12,11 +12,10 @@ import onnx
 import pytest
 from onnx.external_data_helper import set_external_data
 
-import onnx_patch
 from tests.cli.models import DYNAMIC, PROFILE, pyramid, run_process, saved
 from tests.support.cli import run_cli
 from tests.support.onnx_models import noise
-from trtgraft.hosts import host
+from trtgraft.tensorrt import installed
 
 EARLIER = b"an earlier output"
 
@@ -98,7 +97,7 @@ def test_bad_build_flags(cause, flags, folder, output, refused):
 
 def test_a_missing_tensorrt(model, output, refused, monkeypatch):
     monkeypatch.delenv("TRTGRAFT_HOST", raising=False)
-    monkeypatch.setattr(host, "installed_hosts", list)
+    monkeypatch.setattr(installed, "installed_kinds", list)
     refused("pip install 'trtgraft[tensorrt]'", "build", model, "-o", output)
 
 
@@ -168,7 +167,7 @@ def test_an_unknown_element_type(folder, refused):
 
 
 def test_a_fault_of_our_own_is_never_status_1(model, output, monkeypatch):
-    monkeypatch.setattr(onnx_patch, "patch", lambda *arguments, **keywords: 1 / 0)
+    monkeypatch.setattr("onnx_patch.pipeline.run", lambda *arguments, **keywords: 1 / 0)
     outcome = run_cli("patch", model, "-o", output)
     assert outcome.status == 2
     assert "ZeroDivisionError" in outcome.stderr

@@ -16,7 +16,7 @@ from tests.support.cli import run_cli
 from tests.support.onnx_models import make_model, noise, op_types, run_onnxruntime
 from trtgraft import cuda
 from trtgraft.cli.app import app
-from trtgraft.cli.spellings import respell
+from trtgraft.cli.spellings import rewrite
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 
@@ -61,7 +61,7 @@ def test_paths():
     ],
 )
 def test_other_tools_spellings(theirs, ours):
-    assert respell(theirs.split()) == ours.split()
+    assert rewrite(theirs.split()) == ours.split()
 
 
 def test_patch_reports_and_lower_undoes_it(model, folder):

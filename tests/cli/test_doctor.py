@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from tests.support.cli import run_cli
-from trtgraft import MissingError, cuda, doctor, hosts
+from trtgraft import MissingError, cuda, doctor, tensorrt
 
 H100 = cuda.DeviceInfo(0, "NVIDIA H100", (9, 0), 80 << 30, (13, 0))
 OLD_DRIVER = cuda.DeviceInfo(0, "Tesla T4", (7, 5), 16 << 30, (11, 4))
@@ -18,8 +18,8 @@ EVERY_ARCHITECTURE = "75-real 80 90a-real 100-real 120-real"
 
 @pytest.fixture(autouse=True)
 def release_file(monkeypatch, tmp_path):
-    monkeypatch.setattr(hosts.jetson, "_RELEASE_FILE", tmp_path / "nv_tegra_release")
-    return hosts.jetson._RELEASE_FILE
+    monkeypatch.setattr(tensorrt.jetson, "_RELEASE_FILE", tmp_path / "nv_tegra_release")
+    return tensorrt.jetson._RELEASE_FILE
 
 
 @pytest.fixture
@@ -59,15 +59,17 @@ def examine(monkeypatch):
         monkeypatch.setattr(cuda, "is_available", lambda: gpu is not None)
         monkeypatch.setattr(cuda, "why_unavailable", lambda: None if gpu else "no driver")
         monkeypatch.setattr(cuda, "device_info", lambda: gpu)
-        monkeypatch.setattr(hosts, "load_plugins", lambda: None)
+        monkeypatch.setattr(tensorrt, "load_plugins", lambda: None)
         monkeypatch.setattr(doctor, "_cuda_of_wheel", lambda host: wheel_cuda)
         if gpu in (H100, ORIN):
             monkeypatch.setattr(doctor, "_kernels", lambda gpu: doctor.Finding("Kernels", "ok", ""))
         if kind:
             module = SimpleNamespace(__name__="tensorrt", __version__=version)
-            monkeypatch.setattr(hosts, "find_host", lambda: hosts.Host(kind, module, None))
+            monkeypatch.setattr(
+                tensorrt, "find_tensorrt", lambda: tensorrt.TensorRT(kind, module, None)
+            )
         else:
-            monkeypatch.setattr(hosts.host, "installed_hosts", list)
+            monkeypatch.setattr(tensorrt.installed, "installed_kinds", list)
         outcome = run_cli("doctor", "--json")
         return outcome.status, {each["part"]: each for each in outcome.json()["findings"]}
 
@@ -142,9 +144,9 @@ def test_a_jetson_is_sent_to_jetpack_and_never_to_pip(kind, wheel_cuda, part, je
 
 def test_a_jetson_whose_venv_hides_tensorrt_is_told_so_by_every_command(jetson, monkeypatch):
     monkeypatch.delenv("TRTGRAFT_HOST", raising=False)
-    monkeypatch.setattr(hosts.host, "installed_hosts", list)
+    monkeypatch.setattr(tensorrt.installed, "installed_kinds", list)
     with pytest.raises(MissingError, match=r"installed: use JetPack's .*--system-site-packages"):
-        hosts.find_host()
+        tensorrt.find_tensorrt()
     (fault,) = (finding for finding in doctor.examine() if finding.part == "TensorRT")
     assert fault.detail == "No TensorRT is installed" and "JetPack" in fault.mend
 

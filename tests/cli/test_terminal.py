@@ -12,7 +12,7 @@ from PIL import Image
 from tests.cli.models import pyramid, saved
 from tests.support.cli import run_cli
 from tests.support.onnx_models import make_model
-from trtgraft import timing
+from trtgraft.api import bench
 from trtgraft.cli.console import print_table, table
 
 LONG_NAME = "/model/model/decoder/layers.0/encoder-attn/sampling_offsets/up-sample/Resize"
@@ -65,9 +65,9 @@ def test_no_word_is_split_whatever_the_widths(length, narrow, capsys):
 
 def test_bench_fits_and_says_what_it_assumed(narrow, folder, monkeypatch):
     session = SimpleNamespace(time=lambda feeds, seconds: [123.0, 125.0], device_memory=2**33)
-    monkeypatch.setattr(timing, "Session", lambda *_, **__: contextlib.nullcontext(session))
-    monkeypatch.setattr(timing, "find_host", lambda: "TensorRT")
-    monkeypatch.setattr(timing.cuda, "device_info", lambda: SimpleNamespace(name="GPU"))
+    monkeypatch.setattr(bench, "open_unchecked", lambda *_, **__: contextlib.nullcontext(session))
+    monkeypatch.setattr(bench, "find_tensorrt", lambda: "TensorRT")
+    monkeypatch.setattr(bench.cuda, "device_info", lambda: SimpleNamespace(name="GPU"))
     Image.new("RGB", (40, 30)).save(folder / "photo.png")
     model = make_model([make_node("Relu", ["x"], ["y"])], {"x": (1, 3, 8, 8)})
     outcome = run_cli("bench", saved(model, folder), "--inputs", folder / "photo.png")

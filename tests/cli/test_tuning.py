@@ -1,16 +1,20 @@
 """The search itself, with the CPU path for the engine and a price list for the clock."""
 
+import shlex
+
 import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node
 
 from tests.cli.models import saved
-from tests.runtime.test_preparation import HOSTS
+from tests.repairing import faulty
+from tests.runtime.test_preparation import VERSIONS
 from tests.support.cli import run_cli
 from tests.support.onnx_models import make_model, noise, op_types
-from trtgraft import Session, hosts, tuning
-from trtgraft.timing import Timing
+from trtgraft import Session
+from trtgraft.runtime.timing import Timing
+from trtgraft.searching import door, search, tuning
 
 
 def network(antialias=0):
@@ -26,13 +30,13 @@ def network(antialias=0):
 
 @pytest.fixture
 def tune(folder, monkeypatch):
-    def open_plan(plan, allow_host_code):
-        model = onnx.ModelProto.FromString(plan)
+    def open_plan(self, candidate):
+        model = onnx.ModelProto.FromString(candidate.plan)
         session = Session(model, device="cpu", plugins="required", keep=["resize"])
         session.operators = op_types(model)
         return session
 
-    def run(model, prices, *flags):
+    def run(model, prices, *flags, status=0):
         def clock(sessions, feeds, seconds):
             costs = (10 + sum(prices.get(op, 0) for op in each.operators) for each in sessions)
             return [Timing(cost, cost, cost, 0) for cost in costs]
@@ -41,15 +45,19 @@ def tune(folder, monkeypatch):
         outcome = run_cli(
             "build", saved(model, folder), "-o", folder / "out", "--tune", "--json", *flags
         )
-        assert outcome.status == 0, outcome.stderr
+        assert outcome.status == status, outcome.stderr
+        if status:
+            return outcome
+        run.flags = outcome.json()["flags"]
         chosen = op_types(onnx.load(folder / "out"))
         return {op for op in chosen if op.startswith("Graft")}, outcome.json()["trials"]
 
-    monkeypatch.setattr(tuning, "runnable_host", lambda: None)
-    monkeypatch.setattr(hosts, "find_host", lambda: "the CPU path")
-    monkeypatch.setattr(tuning, "building_host", lambda: None)
-    monkeypatch.setattr(tuning, "build_plan", lambda made, _: made.model.SerializeToString())
-    monkeypatch.setattr(tuning, "Session", open_plan)
+    monkeypatch.setattr(door, "runnable_tensorrt", lambda: VERSIONS["10.8"])
+    monkeypatch.setattr(door, "building_tensorrt", lambda: VERSIONS["10.8"])
+    monkeypatch.setattr(type(VERSIONS["10.8"]), "can_run", lambda self: None)
+    monkeypatch.setattr("trtgraft.tensorrt.find_tensorrt", lambda: "the CPU path")
+    monkeypatch.setattr(search, "build_plan", lambda _, made, *rest: made.model.SerializeToString())
+    monkeypatch.setattr(search.Search, "open", open_plan)
     return run
 
 
@@ -92,16 +100,45 @@ def test_a_barrier_that_a_plugin_takes_in_rules_out_only_that_choice(tune):
     assert any(trial["chosen"] for trial in trials)
 
 
-def test_a_graph_that_differs_in_no_plugin_is_tried_too(tune, monkeypatch):
+def test_a_graph_that_differs_in_no_plugin_is_tried_too(tune):
     nodes = [
         make_node("Conv", ["x", "wide"], ["a"], pads=[1] * 4),
         make_node("Conv", ["x", "narrow"], ["b"]),
         make_node("Add", ["a", "b"], ["y"]),
     ]
     constants = {"wide": noise(4, 4, 3, 3), "narrow": noise(4, 4, 1, 1)}
-    monkeypatch.setattr(tuning, "building_host", lambda: HOSTS["10.8"])
     _, trials = tune(make_model(nodes, {"x": (1, 4, 8, 8)}, constants=constants), {"Conv": 1})
     assert [(trial["name"], trial["chosen"]) for trial in trials] == [
         ("TensorRT alone", False),
         ("--plugins auto", True),
     ]
+
+
+def test_the_printed_flags_repeat_the_choice(tune, folder):
+    assert tune(network(), {"GraftPad": 3, "GraftResize": -1})[0] == {"GraftResize"}
+    again = ("build", saved(network(), folder), "-o", folder / "again", *shlex.split(tune.flags))
+    assert run_cli(*again).status == 0
+    assert (folder / "again").read_bytes() == (folder / "out").read_bytes()
+
+
+def test_an_inconclusive_engine_is_not_taken_for_right(tune, folder):
+    model = make_model([make_node("Sqrt", ["x"], ["y"])], {"x": (64,)})
+    assert "inconclusive" in tune(model, {}, status=1).stderr
+    assert not (folder / "out").exists()
+
+
+def test_with_the_check_off_nothing_is_checked(tune, monkeypatch):
+    monkeypatch.delattr(search.Search, "judge")
+    assert tune(network(), {"GraftPad": -1}, "--check", "off")[0] == {"GraftPad"}
+
+
+def test_a_repair_comes_first_and_within_its_limit(tune, monkeypatch):
+    def once(graph, nodes):
+        """The stand-in for an engine goes through the pipeline again."""
+        if "turn0/Neg" not in nodes:
+            faulty.miscompiles("head0_bias", "turn0")(graph, nodes)
+
+    faulty.plant(monkeypatch, once)
+    tune(faulty.network(), {}, "--repair-seconds", "0", status=1)
+    tune(faulty.network(), {})
+    assert "--barrier head0_bias_out" in tune.flags

@@ -84,13 +84,13 @@ def test_a_fixed_tolerance_is_never_widened():
 
 def test_the_measurement_is_made_only_after_a_failure_and_only_once(monkeypatch):
     judge, half = amplifier(1)
-    runs, infer = [], reference.OnnxrtRunner.infer
+    runs, infer = [], reference._Runner.run
 
     def counted(*arguments, **keywords):
         runs.append(1)
         return infer(*arguments, **keywords)
 
-    monkeypatch.setattr(reference.OnnxrtRunner, "infer", counted)
+    monkeypatch.setattr(reference._Runner, "run", counted)
     assert (judge(y=half), len(runs)) == ("passed", 0)
     assert (judge(y=-half), len(runs)) == ("failed", 4)
     assert (judge(y=half * 2), len(runs)) == ("failed", 4)

@@ -9,7 +9,7 @@ from tests.cli.models import saved
 from tests.support.cli import run_cli
 from tests.support.onnx_models import make_model, noise
 from trtgraft import InputError
-from trtgraft.building import BuildOptions
+from trtgraft.building.options import BuildOptions
 from trtgraft.inputs import resolve_inputs
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
@@ -20,8 +20,8 @@ def taking(**inputs):
     return make_model([make_node("Identity", [next(iter(inputs))], ["y"])], inputs)
 
 
-def resolve(model, inputs, options=None, **keywords):
-    return resolve_inputs(model, options or BuildOptions(), inputs, **keywords)
+def resolve(model, inputs, options=None, fill=True, **keywords):
+    return resolve_inputs(model, options or BuildOptions(**keywords), inputs, fill=fill)
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ import trtgraft
 from tests.cli.models import pyramid
 from tests.comparing.support import answering
 from tests.support.onnx_models import make_model, noise, run_onnxruntime
-from trtgraft.building import BuildOptions
-from trtgraft.comparing.comparison import expect, judge
+from trtgraft.building.options import BuildOptions
+from trtgraft.comparing.comparison import Expectations
 from trtgraft.comparing.reference import Reference
 from trtgraft.comparing.tolerances import TOLERANCES
 from trtgraft.inputs import resolve_inputs
@@ -54,7 +54,7 @@ def test_only_the_node_that_onnx_runtime_lacks_is_changed(faulty_folding):
     assert "'deepen' (Resize) in other standard nodes" in note
 
 
-def test_a_foreign_node_in_an_old_opset_is_changed_alone(faulty_folding):
+def test_a_third_party_node_in_an_old_opset_is_changed_alone(faulty_folding):
     settings = {"interpolation_mode": 0, "padding_mode": 0, "align_corners": 0}
     model = scaled_then(
         make_node("Unsqueeze", ["points"], ["grid"], axes=[0]),
@@ -149,16 +149,14 @@ def test_inner_tensors_are_judged_by_their_kind():
     )
     expectation = Reference(model, ["four", "labels", "absent"]).expect({"x": X})
     assert list(expectation.outputs) == ["four", "labels"]
-    (check,) = expectation.only(["labels"]).check(
-        answering(**expectation.outputs), TOLERANCES["fp32"]
-    )
+    _, check = expectation.check(answering(**expectation.outputs), TOLERANCES["fp32"])
     assert check.summary == "all 16 labels agree"
 
 
 def test_kept_expectations_judge_several_sessions():
-    expectations = expect(pyramid(), resolve_inputs(pyramid(), BuildOptions()))
+    expectations = Expectations(pyramid(), resolve_inputs(pyramid(), BuildOptions()))
     outcomes = [
-        judge(expectations, trtgraft.Session(model, "cpu"), TOLERANCES["fp32"]).outcome
+        expectations.judge(trtgraft.Session(model, "cpu"), TOLERANCES["fp32"], "It").outcome
         for model in (pyramid(), pyramid(coordinates="asymmetric"))
     ]
     assert outcomes == ["passed", "failed"]

@@ -103,7 +103,7 @@ def _value(name, dtype, shape):
 def engine(model, **options):
     """A session on a quickly built engine, with strict fp32 unless told otherwise."""
     defaults = {"optimization_level": 0, "timing_cache": None, "tf32": False}
-    return trtgraft.Session(model, **defaults | options)
+    return trtgraft.Session(model, check="off", **defaults | options)
 
 
 class Together:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.engines.models import assert_close, engine, on_cpu
 from tests.support import detection_models as models
-from trtgraft.hosts import find_host
+from trtgraft.tensorrt import find_tensorrt
 
 pytestmark = pytest.mark.engine
 
@@ -21,7 +21,7 @@ def test_every_spelling(name):
 
 @pytest.mark.parametrize("name", models.NVIDIA_NMS)
 def test_nvidias_plugins_give_the_same(name):
-    if not find_host().is_8_6:
+    if not find_tensorrt().release.is_8_6:
         pytest.skip("newer releases have dropped some of these plugins")
     model, feeds = models.NVIDIA_NMS[name]
     with engine(model, keep=["nms"]) as session:

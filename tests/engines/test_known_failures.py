@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from onnx_patch.onnx_runtime import open_onnxruntime
 from tests.engines.models import Together, Writer, assert_close, engine, on_cpu
-from trtgraft.building.onnx_runtime import open_onnxruntime
-from trtgraft.runtime import reference_model
+from trtgraft.runtime.interpreter import reference_model
 
 pytestmark = pytest.mark.engine
 

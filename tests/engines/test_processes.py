@@ -12,7 +12,7 @@ import pytest
 import trtgraft
 from tests.engines.models import LARGEST, SMALLEST, USUAL, assert_close, on_cpu
 from tests.engines.plugin_cases import written
-from trtgraft.hosts import find_host
+from trtgraft.tensorrt import find_tensorrt
 
 pytestmark = pytest.mark.engine
 needs_pycuda = pytest.mark.skipif(not importlib.util.find_spec("pycuda"), reason="needs PyCUDA")
@@ -120,7 +120,7 @@ def test_the_pycuda_sample(saved):
 
 
 def test_an_embedded_engine_needs_no_trtgraft(embedded, tmp_path):
-    check_script(STRANGER, tmp_path, embedded, find_host().module.__name__)
+    check_script(STRANGER, tmp_path, embedded, find_tensorrt().module.__name__)
 
 
 def test_an_embedded_engine_opens_only_when_allowed(embedded, tmp_path):
@@ -137,7 +137,7 @@ def test_embedded_and_plain_engines_share_a_process(saved, embedded):
 
 
 def test_the_timing_cache_is_written_and_survives_damage(saved, tmp_path):
-    if find_host().kind == "rtx":
+    if find_tensorrt().kind == "rtx":
         pytest.skip("TensorRT-RTX times no kernels")
     assert saved.with_name("timing.cache").stat().st_size > 0
     cache = tmp_path / "timing.cache"

@@ -10,7 +10,10 @@ from tests.engines import opset_cases
 from tests.engines.models import LARGEST, SMALLEST, USUAL, Writer, assert_close, engine, on_cpu
 from trtgraft import InputError, cuda
 from trtgraft._operator import TensorView
-from trtgraft.building import BuildOptions, build_bytes
+from trtgraft.building.builder import build_plan
+from trtgraft.building.options import BuildOptions
+from trtgraft.building.preparation import prepare
+from trtgraft.tensorrt import find_tensorrt
 
 pytestmark = pytest.mark.engine
 
@@ -37,7 +40,8 @@ def graph_count(session):
 @pytest.fixture(scope="module")
 def plan():
     options = BuildOptions(optimization_level=0, timing_cache=None, **WRITER.profile(high=HUGE))
-    return build_bytes(WRITER.model(), options)[0]
+    model = WRITER.model()
+    return build_plan(model, prepare(model, options, find_tensorrt()), options)
 
 
 @pytest.fixture
@@ -183,7 +187,7 @@ def test_int64_crosses_the_edge_on_every_host():
     with engine(w.output(y).model()) as session:
         assert_close(session.run({"x": x}), {y: x - 5})
         assert_close({y: session.run(to_device({"x": x}))[y].numpy()}, {y: x - 5})
-        if trtgraft.hosts.find_host().is_8_6:
+        if trtgraft.tensorrt.find_tensorrt().release.is_8_6:
             with pytest.raises(InputError, match="'x' has values beyond int32"):
                 session.run({"x": x << 20})
 

@@ -16,6 +16,7 @@ import pytest
 import trtgraft
 from tests.library.cases import CASES
 from tests.library.v3_host import CHAR_FIELD, INT32_FIELD, Creator
+from tests.support.library import deserialize, serialize
 from trtgraft._operator import DTYPES, Operator, TensorView
 from trtgraft.ops._call import _call_on_cpu, _host_view
 
@@ -115,14 +116,14 @@ def test_huge_shapes_and_wrong_types_without_memory(name):
 @each_operator
 def test_serialised_data(name):
     rng, case, refused = random.Random(name), CASES[name], 0
-    intact = Operator(name, case.attributes).serialize()
+    intact = serialize(Operator(name, case.attributes))
     for _ in range(ROUNDS):
         data = bytearray(intact)
         place = rng.randrange(len(data))
         patch = rng.choice([bytes([rng.randrange(256)]), struct.pack("<i", rng.choice(INTS))])
         data[place : place + rng.choice([len(patch), len(patch), 0, 8])] = patch
         try:
-            operator = Operator.deserialize(bytes(data))
+            operator = deserialize(bytes(data))
         except trtgraft.InputError:
             refused += 1
         else:

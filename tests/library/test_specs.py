@@ -7,7 +7,7 @@ from onnx_patch.catalogue import LOWERINGS, import_graph
 from onnx_patch.plugin.spec import SPECS, Choice, Integer, Integers
 from tests.library.cases import CASES
 from tests.onnx_patch.helpers import one_node
-from trtgraft._library import operator_names
+from tests.support.library import describe, operator_names
 from trtgraft._operator import Operator
 from trtgraft.ops._call import call
 
@@ -15,7 +15,7 @@ each_operator = pytest.mark.parametrize("name", operator_names())
 
 
 def described(name):
-    return Operator(name, CASES[name].attributes).describe()
+    return describe(Operator(name, CASES[name].attributes))
 
 
 def as_described(name, attribute):

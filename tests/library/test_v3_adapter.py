@@ -7,8 +7,9 @@ import pytest
 
 from tests.library.cases import CASES
 from tests.library.v3_host import HWC8, LINEAR, TYPES, Creator
+from tests.support.library import operator_names
 from trtgraft import cuda
-from trtgraft._library import library, operator_names
+from trtgraft._library import library
 from trtgraft.ops._call import call
 
 each_operator = pytest.mark.parametrize("name", CASES)

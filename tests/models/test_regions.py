@@ -1,4 +1,4 @@
-"""What `build` respells for TensorRT 8.6, run on the CPU path and held against PyTorch."""
+"""What `build` rewrites for TensorRT 8.6, run on the CPU path and held against PyTorch."""
 
 from collections import Counter
 
@@ -10,14 +10,12 @@ from onnx.helper import make_node
 import trtgraft
 from benchmarks.whole_models.catalogue import MODELS
 from benchmarks.whole_models.engines import error
-from onnx_patch.passes.regions import token_layers
+from onnx_patch.passes.optimise import token_layers
 from tests.models.shrunken import inputs_of, outputs_of, shrunken
-from tests.runtime.test_preparation import HOSTS
+from tests.runtime.test_preparation import VERSIONS, dataflow
 from tests.support.onnx_models import noise, op_types, run_onnxruntime
-from trtgraft.building import BuildOptions
+from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import prepare
-from trtgraft.building.progress import silent
-from trtgraft.comparing.variants import Variants
 
 SWINS = ["swin", "swin_dynamic", "swinv2", "swin2sr", "upernet"]
 NORM = "/model/layers/layers.0/blocks/blocks.1/norm2/LayerNormalization"
@@ -33,7 +31,7 @@ def prepared(name, model=None, host="8.6", watched=(), **options):
     options = BuildOptions(
         **{"precision": "fp16", **MODELS[name].profile(inputs_of(name)), **options}
     )
-    return prepare(model or onnx.load(shrunken(name)), options, HOSTS[host], watched)
+    return prepare(model or onnx.load(shrunken(name)), options, VERSIONS[host], watched)
 
 
 def run(preparation, feeds):
@@ -71,20 +69,20 @@ def test_at_other_batch_sizes(batch):
     [{"host": "10.8"}, {"precision": "fp32"}, {"keep": ["layer_norm"]}, {"plugins": "required"}],
     ids=str,
 )
-def test_nothing_is_respelt_where_it_was_not_measured_or_not_wanted(options):
+def test_nothing_is_rewritten_where_it_was_not_measured_or_not_wanted(options):
     result = prepared("swin", **options)
     assert (
         not norms(result) and not counts(result)["GraftGroupNorm"] and counts(result)["Conv"] == 1
     )
 
 
-@pytest.mark.parametrize(("batch", "is_respelt"), [(2, False), (128, True)])
-def test_the_usual_shape_must_be_large(batch, is_respelt, monkeypatch):
+@pytest.mark.parametrize(("batch", "is_rewritten"), [(2, False), (128, True)])
+def test_the_usual_shape_must_be_large(batch, is_rewritten, monkeypatch):
     monkeypatch.undo()
     shapes = {"x0": (batch, *MODELS["swin_dynamic"].small[1:])}
     largest = {"x0": (128, *shapes["x0"][1:])}
     result = prepared("swin_dynamic", opt_shapes=shapes, max_shapes=largest)
-    assert bool(norms(result)) == is_respelt
+    assert bool(norms(result)) == is_rewritten
 
 
 @pytest.mark.parametrize("flag", ["keep", "fp32"])
@@ -100,8 +98,8 @@ def test_a_node_that_is_named_stays(flag):
 @pytest.mark.parametrize("name", ["swin", "swinv2"])
 def test_inner_tensors_can_be_watched_and_given_barriers(name):
     model, feeds = onnx.load(shrunken(name)), inputs_of(name)
-    flow = Variants(model, HOSTS["8.6"], silent).dataflow(BuildOptions(precision="fp16"))
-    names = list(filter(flow.is_watchable, flow.tensors))
+    flow = dataflow(model, BuildOptions(precision="fp16"))
+    names = list(filter(flow.can_be_output, flow.tensors))
     result = prepared(name, watched=names[::2], barriers=names[::3])
     assert counts(result)["GraftBarrier"] == len(names[::3])
     actual = run(result, feeds)
@@ -111,8 +109,7 @@ def test_inner_tensors_can_be_watched_and_given_barriers(name):
 
 
 def test_a_fault_in_such_a_norm_is_blamed_on_its_plugin():
-    variants = Variants(onnx.load(shrunken("swin")), HOSTS["8.6"], silent)
-    flow = variants.dataflow(BuildOptions(precision="fp16"))
+    flow = dataflow(onnx.load(shrunken("swin")), BuildOptions(precision="fp16"))
     nodes = {node.name: node for node in flow.nodes}
     assert [(e.node, e.plugin) for e in flow.entries([nodes[NORM]])] == [(NORM, "GraftGroupNorm")]
     assert not flow.entries([nodes[PRODUCT]])

@@ -8,7 +8,7 @@ import trtgraft
 from tests.onnx_patch.helpers import assert_close, one_node, only_entry, patch_all, run_lowered
 from tests.support import detection_models as models
 from tests.support.onnx_models import op_types, run_onnxruntime
-from trtgraft.runtime import reference_model
+from trtgraft.runtime.interpreter import reference_model
 
 STANDARD = models.STANDARD_NMS | models.STANDARD_ROI_ALIGN
 

@@ -7,7 +7,7 @@ from onnx.helper import make_node
 import onnx_patch
 from tests.onnx_patch.helpers import assert_close, run_lowered
 from tests.support.onnx_models import make_model, noise, run_onnxruntime
-from trtgraft.building import BuildOptions
+from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import prepare
 
 

@@ -17,8 +17,8 @@ import onnx_patch  # noqa: E402
 import trtgraft  # noqa: E402
 from benchmarks.scenes import crowds  # noqa: E402
 from onnx_patch.catalogue import import_graph  # noqa: E402
-from onnx_patch.passes.adapt import adapt  # noqa: E402
-from onnx_patch.tensorrt.releases import Release  # noqa: E402
+from onnx_patch.releases import Release  # noqa: E402
+from tests.support.workarounds import work_around  # noqa: E402
 
 RELEASES = {"8.6": Release((8, 6)), "rtx": Release((1, 7), is_rtx=True)}
 
@@ -38,7 +38,7 @@ def exported(network, arguments, names):
 
 
 def obstacles(model, release):
-    _, found = adapt(import_graph(onnx_patch.patch(model).model), RELEASES[release])
+    found = work_around(import_graph(onnx_patch.patch(model).model), RELEASES[release])
     return {each.op_type for each in found}
 
 

@@ -82,7 +82,7 @@ def test_shared_weight_is_not_repeated():
     assert (op_types(folded), len(folded.graph.initializer)) == (["Sum"], 1)
 
 
-def test_shapes_flow_through_foreign_nodes_and_stay_symbolic():
+def test_shapes_flow_through_third_party_nodes_and_stay_symbolic():
     nodes = [
         make_node("Conv", ["x", "w"], ["same"], pads=[1, 1, 1, 1]),
         make_node(

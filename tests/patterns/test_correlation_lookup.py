@@ -14,7 +14,7 @@ from onnx_patch.ops.correlation_lookup import pyramid
 from tests.onnx_patch.test_damaged_models import damage
 from tests.patterns.checks import assert_same, export, patched, plugins
 from tests.support.onnx_models import noise, op_types, run_onnxruntime
-from trtgraft.building import BuildOptions
+from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import prepare
 
 torch = pytest.importorskip("torch")

@@ -258,9 +258,9 @@ def test_an_absorbed_old_resize_still_reports_its_coordinates(nodes):
 @pytest.mark.parametrize(
     ("join", "mode", "side", "skipped", "reason"),
     [
-        ("Concat", "nearest", 64, 8, None),
-        ("Concat", "nearest", 32, 8, "too small"),
-        ("Concat", "nearest", 64, 9, "copy more"),
+        ("Concat", "nearest", 512, 8, None),
+        ("Concat", "nearest", 256, 8, "too small"),
+        ("Concat", "nearest", 512, 9, "copy more"),
         ("Add", "nearest", 64, 8, "only by writing into a Concat"),
         ("Add", "linear", 64, 8, None),
         ("Add", "linear", 16, 8, "too small"),

@@ -1,14 +1,18 @@
 """A stand-in for TensorRT's faults: the CPU path, with faults planted in its graph."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
+import pytest
 from onnx.helper import make_node
 
+from onnx_patch import pipeline
 from tests.support.onnx_models import make_model, noise
-from trtgraft.building import BuildOptions, preparation
+from trtgraft.building.options import BuildOptions
 from trtgraft.building.progress import silent
-from trtgraft.comparing.variants import Variants
 from trtgraft.inputs import resolve_inputs
-from trtgraft.repairing.checking import build_checked
+from trtgraft.searching import door, search
 
 
 def network(depth=6, branches=2):
@@ -38,14 +42,14 @@ def network(depth=6, branches=2):
 
 def plant(monkeypatch, *faults):
     """Each fault changes the graph just before it is exported."""
-    export = preparation.export_model
+    export = pipeline.export_model
 
     def faulty(graph):
         for fault in faults:
             fault(graph, {node.name: node for node in graph.nodes()})
         return export(graph)
 
-    monkeypatch.setattr(preparation, "export_model", faulty)
+    monkeypatch.setattr(pipeline, "export_model", faulty)
 
 
 def negate(graph, node):
@@ -87,11 +91,35 @@ def wrong_plugin(name):
     return fault
 
 
-def checked(model, seconds=600, inputs=None, host=None, progress=silent, **options):
-    """The result, and how many builds it took."""
-    variants = Variants(model, host, progress)
-    given = resolve_inputs(model, BuildOptions(**options), inputs)
-    return build_checked(variants, given, seconds), len(variants.seconds)
+class OnTheCpu(search.Search):
+    """Its engines are the CPU path, and their plans name their barriers."""
+
+    def __init__(self, model, inputs, tensorrt, progress):
+        super().__init__(model, inputs, None, progress)
+        self.on_gpu = tensorrt.can_run() is None
+        OnTheCpu.latest = self
+
+    def build(self, *arguments, **keywords):
+        made = super().build(*arguments, **keywords)
+        return replace(made, plan=repr(made.options.barriers).encode())
+
+
+def stand_in(monkeypatch):
+    """Puts the CPU path in TensorRT's place."""
+    tensorrt = SimpleNamespace(can_run=lambda: None)
+    monkeypatch.setattr(door, "building_tensorrt", lambda: tensorrt)
+    monkeypatch.setattr(door, "runnable_tensorrt", lambda: tensorrt)
+    monkeypatch.setattr(door, "Search", OnTheCpu)
+    monkeypatch.setattr("trtgraft.tensorrt.find_tensorrt", lambda: "the CPU path")
+    return tensorrt
+
+
+def checked(model, seconds=600, inputs=None, progress=silent, **options):
+    """The best candidate, and how many builds it took."""
+    given = resolve_inputs(model, BuildOptions(repair_seconds=seconds, **options), inputs)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        stand_in(monkeypatch)
+        return door.find_engine(model, given, progress).best, len(OnTheCpu.latest.seconds)
 
 
 def linear_attention():

@@ -1,7 +1,7 @@
 """What `build` writes and says. The CPU path stands in for the engine."""
 
-from dataclasses import replace
-from types import SimpleNamespace
+import subprocess
+import sys
 
 import onnx
 import pytest
@@ -10,30 +10,17 @@ from onnx_patch import ModelError
 from tests.repairing import faulty
 from tests.repairing.faulty import network, plant
 from tests.support.cli import run_cli
-from trtgraft import CudaError, delivery, hosts
-from trtgraft.comparing import reference, variants
-from trtgraft.comparing.variants import Variants
-
-
-class OnTheCpu(Variants):
-    def __init__(self, model, host, progress):
-        super().__init__(model, None, progress)
-
-    def open(self, options, watched=()):
-        return replace(super().open(options, watched), plan=repr(options.barriers).encode())
+from trtgraft import CudaError
+from trtgraft.comparing import reference
 
 
 @pytest.fixture
-def host(monkeypatch):
-    host = SimpleNamespace(can_run=lambda: None)
-    monkeypatch.setattr(delivery, "building_host", lambda: host)
-    monkeypatch.setattr(hosts, "find_host", lambda: "the CPU path")
-    monkeypatch.setattr(delivery, "Variants", OnTheCpu)
-    return host
+def tensorrt(monkeypatch):
+    return faulty.stand_in(monkeypatch)
 
 
 @pytest.fixture
-def build(host, tmp_path):
+def build(tensorrt, tmp_path):
     onnx.save(network(), tmp_path / "model.onnx")
     (engine := tmp_path / "model.engine").write_bytes(b"earlier")
 
@@ -71,13 +58,12 @@ def test_require_leaves_the_earlier_file(build, monkeypatch):
     assert (outcome.status, engine) == (1, b"earlier") and "No engine was written" in outcome.stderr
 
 
-def test_what_could_not_be_checked_is_said(build, host, monkeypatch):
-    monkeypatch.setattr(delivery, "build_bytes", lambda *_: (b"plan", delivery.Report(), {}))
+def test_what_could_not_be_checked_is_said(build, tensorrt, monkeypatch):
     assert "checked" not in build("--check", "off")[0].stderr
-    host.can_run = lambda: "there is no GPU"
+    tensorrt.can_run = lambda: "there is no GPU"
     assert build("--check", "require")[0].status == 1
     outcome, engine = build()
-    assert (outcome.status, engine) == (0, b"plan")
+    assert (outcome.status, engine) == (0, b"()")
     assert "not checked: there is no GPU" in outcome.stderr
 
 
@@ -85,7 +71,7 @@ def test_an_engine_that_does_not_open_here_is_still_written(build, monkeypatch, 
     def refuse(*arguments):
         raise CudaError("out of memory")
 
-    monkeypatch.setattr(variants, "Session", refuse)
+    monkeypatch.setattr(faulty.OnTheCpu, "open", refuse)
     outcome, engine = build("--report", tmp_path / "page.html")
     assert (outcome.status, engine) == (0, b"()")
     assert "not checked: out of memory" in outcome.stderr
@@ -106,3 +92,34 @@ def test_a_model_with_no_reference_is_still_built(build, monkeypatch):
 def test_the_report_may_not_be_the_engine(build, tmp_path):
     outcome, engine = build("--report", tmp_path / "model.engine")
     assert (outcome.status, engine) == (2, b"earlier")
+
+
+def test_a_failed_build_does_not_wait_for_the_reference():
+    """The reference's loop would take hours, and Python waits for its thread at exit."""
+    script = """
+import numpy as np, pytest
+from onnx import TensorProto, helper
+import trtgraft
+from tests.support.onnx_models import make_model
+from trtgraft.searching import door, search
+from tests.runtime.test_preparation import VERSIONS
+
+info = lambda name, kind: helper.make_tensor_value_info(name, kind, None)
+ends = [info("go", TensorProto.BOOL), info("v", TensorProto.FLOAT)]
+steps = [helper.make_node("Sin", ["v"], ["w"]), helper.make_node("Identity", ["go"], ["on"])]
+results = [info("on", TensorProto.BOOL), info("w", TensorProto.FLOAT)]
+body = helper.make_graph(steps, "body", [info("i", TensorProto.INT64), *ends], results)
+loop = helper.make_node("Loop", ["trips", "", "x"], ["y"], body=body)
+model = make_model([loop], {"x": [4]}, constants={"trips": np.int64(10**12)})
+
+def fail(*arguments):
+    import time
+    time.sleep(1)
+    raise trtgraft.BuildError("no engine")
+
+type(VERSIONS["10.8"]).can_run = lambda self: None
+door.building_tensorrt, search.build_plan = lambda: VERSIONS["10.8"], fail
+with pytest.raises(trtgraft.BuildError):
+    trtgraft.build(model, "/dev/null")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

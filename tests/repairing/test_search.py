@@ -12,11 +12,10 @@ from tests.repairing import faulty
 from tests.repairing.faulty import checked, network, plant
 from tests.support.cli import run_cli
 from trtgraft import BuildError
-from trtgraft.comparing import variants
-from trtgraft.repairing import search
+from trtgraft.searching import repairing, search
 
 
-def cures(result):
+def fixes(result):
     return [(repair.option, repair.value) for repair in result.repairs]
 
 
@@ -32,7 +31,7 @@ def test_a_wrong_standard_layer_is_named(name, monkeypatch):
     assert comparison.failed and (comparison.culprit.node, comparison.culprit.entry) == (name, None)
 
 
-def test_a_fault_with_no_cure_is_stated(monkeypatch):
+def test_a_fault_with_no_fix_is_stated(monkeypatch):
     plant(monkeypatch, faulty.always_wrong("act2"))
     result, _ = checked(network())
     assert "differs from ONNX Runtime" in result.problem and not result.repairs
@@ -42,26 +41,26 @@ def test_a_fault_with_no_cure_is_stated(monkeypatch):
 def test_a_wrong_plugin_is_left_out_and_owned(monkeypatch):
     plant(monkeypatch, faulty.wrong_plugin("up1"))
     result, _ = checked(network(), plugins="all", fuse=False)
-    assert result.check.passed and cures(result) == [("keep", ("up1",))]
+    assert result.check.passed and fixes(result) == [("keep", ("up1",))]
     assert "trtgraft's fault" in result.repairs[0].reason
-    assert [entry.node for entry in result.report.entries if entry.replaced] == ["up0"]
+    assert [entry.node for entry in result.report.entries if entry.plugin] == ["up0"]
 
 
 @pytest.mark.parametrize(("first", "second"), [("head1_bias", "turn1"), ("mix20", "mix20_bias")])
 def test_a_miscompiled_region_gets_one_barrier(first, second, monkeypatch):
     plant(monkeypatch, faulty.miscompiles(first, second))
     result, builds = checked(network(40), plugins="all", fuse=False)
-    assert result.check.passed and cures(result) == [("barriers", (f"{first}_out",))]
+    assert result.check.passed and fixes(result) == [("barriers", (f"{first}_out",))]
     assert builds <= 24
 
 
-def test_parallel_branches_are_cured_together(monkeypatch):
+def test_parallel_branches_are_fixed_together(monkeypatch):
     plant(monkeypatch, *(faulty.miscompiles(f"head{i}_bias", f"turn{i}") for i in range(4)))
     result, _ = checked(network(40, 4), plugins="all", fuse=False)
-    assert cures(result) == [("barriers", tuple(f"head{i}_bias_out" for i in range(4)))]
+    assert fixes(result) == [("barriers", tuple(f"head{i}_bias_out" for i in range(4)))]
 
 
-def test_branches_that_were_not_seen_to_be_wrong_are_cured_too(monkeypatch):
+def test_branches_that_were_not_seen_to_be_wrong_are_fixed_too(monkeypatch):
     def only_all_barriers_help(graph, nodes):
         pairs = [(nodes[f"head{i}_bias"], nodes[f"turn{i}"]) for i in range(4)]
         if any(faulty.is_fused(graph, *pair) for pair in pairs):
@@ -69,15 +68,15 @@ def test_branches_that_were_not_seen_to_be_wrong_are_cured_too(monkeypatch):
 
     plant(monkeypatch, only_all_barriers_help)
     result, _ = checked(network(40, 4), plugins="all", fuse=False)
-    assert cures(result) == [("barriers", tuple(f"head{i}_bias_out" for i in range(4)))]
+    assert fixes(result) == [("barriers", tuple(f"head{i}_bias_out" for i in range(4)))]
 
 
-def test_faults_of_different_kinds_are_all_cured(monkeypatch):
+def test_faults_of_different_kinds_are_all_fixed(monkeypatch):
     faults = faulty.wrong_in_fp16("act1"), faulty.miscompiles("head0_bias", "turn0")
     plant(monkeypatch, *faults, faulty.wrong_plugin("up0"))
     result, _ = checked(network(), precision="fp16", plugins="all", fuse=False)
     assert result.check.passed
-    assert dict(cures(result)) == {
+    assert dict(fixes(result)) == {
         "fp32": ("act1",),
         "barriers": ("head0_bias_out",),
         "keep": ("up0",),
@@ -88,7 +87,7 @@ def test_sums_that_overflow_stay_fp32_with_no_search():
     model, feeds = faulty.linear_attention()
     assert trtgraft.compare(model, device="cpu", precision="fp16", inputs=feeds).failed
     result, builds = checked(model, inputs=feeds, precision="fp16")
-    ((option, nodes),) = cures(result)
+    ((option, nodes),) = fixes(result)
     assert result.check.passed and (option, builds) == ("fp32", 2)
     assert {"mixed", "ratio"} <= set(nodes) and not {"keys", "after"} & set(nodes)
 
@@ -111,7 +110,7 @@ def test_a_region_that_does_not_compile_is_split(first, last, monkeypatch):
 
     plant(monkeypatch, uncompilable)
     result, builds = checked(network())
-    assert result.check.passed and (cures(result), builds) == ([("barriers", ("skip1_out",))], 2)
+    assert result.check.passed and (fixes(result), builds) == ([("barriers", ("skip1_out",))], 2)
     with pytest.raises(BuildError, match="no engine"):
         checked(network(), seconds=0)
 
@@ -139,9 +138,9 @@ def test_the_time_limit_holds(limit, monkeypatch):
 
     plant(monkeypatch, takes_100_seconds, faulty.always_wrong("act20"))
     monkeypatch.setattr(search, "time", clock)
-    monkeypatch.setattr(variants, "time", clock)
+    monkeypatch.setattr(repairing, "time", clock)
     result, builds = checked(network(40), seconds=limit)
-    assert result.check.failed and builds == 1 + int(0.75 * limit / 100)
+    assert result.check.failed and builds == 1 + limit // 100
     assert any("--repair-seconds" in note for note in result.check.notes) == (limit > 0)
 
 
@@ -159,19 +158,19 @@ def test_an_interrupt_stops_the_search(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("error", "cured"),
+    ("error", "fixed"),
     [
         (trtgraft.InputError("no such type at an edge"), True),
         (trtgraft.CudaError("out of memory"), True),
         (trtgraft.CudaError("illegal address", fatal=True), False),
     ],
 )
-def test_a_look_that_fails_does_not_lose_the_engine(error, cured, monkeypatch):
-    def cannot_be_watched(graph, nodes):
+def test_a_look_that_fails_does_not_lose_the_engine(error, fixed, monkeypatch):
+    def cannot_be_an_output(graph, nodes):
         if len(graph.main.outputs) > 1:
             raise error
 
-    plant(monkeypatch, cannot_be_watched, faulty.wrong_plugin("up1"))
+    plant(monkeypatch, cannot_be_an_output, faulty.wrong_plugin("up1"))
     result, _ = checked(network(), plugins="all", fuse=False)
-    assert result.check.passed == cured
-    assert any("illegal address" in note for note in result.check.notes) != cured
+    assert result.check.passed == fixed
+    assert any("illegal address" in note for note in result.check.notes) != fixed

@@ -7,9 +7,9 @@ from onnx.numpy_helper import to_array
 from onnx.reference import ReferenceEvaluator
 
 from tests.onnx_patch.helpers import assert_close
-from tests.runtime.test_preparation import HOSTS
+from tests.runtime.test_preparation import VERSIONS
 from tests.support.onnx_models import make_model, noise, op_types, run_onnxruntime
-from trtgraft.building import BuildOptions
+from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import prepare
 
 FEEDS = {"x": noise(2, 4, 6)}
@@ -17,7 +17,7 @@ FEEDS = {"x": noise(2, 4, 6)}
 
 def prepared_ops(nodes, constants):
     model = make_model(nodes, {"x": [2, 4, 6]}, constants=constants)
-    prepared = prepare(model, BuildOptions(), HOSTS["10.8"]).model
+    prepared = prepare(model, BuildOptions(), VERSIONS["10.8"]).model
     assert_close(run_onnxruntime(prepared, FEEDS), run_onnxruntime(model, FEEDS))
     return list(op_types(prepared))
 
@@ -65,7 +65,7 @@ def test_a_crop_that_onnxruntime_ignores_is_not_computed_there():
     roi, sizes = np.float32([0.2, 0.2, 0.8, 0.8]), np.int64([4, 6])
     constants = {"table": noise(4, 3), "roi": roi, "sizes": sizes}
     model = make_model(nodes, {"x": [2, 4, 6]}, constants=constants)
-    prepared = prepare(model, BuildOptions(keep=("crop",)), HOSTS["10.8"]).model
+    prepared = prepare(model, BuildOptions(keep=("crop",)), VERSIONS["10.8"]).model
     assert_close(*(ReferenceEvaluator(each).run(None, FEEDS) for each in (prepared, model)))
 
 
@@ -73,7 +73,7 @@ def test_a_tiny_divisor_does_not_vanish_in_half_precision():
     nodes = [make_node("Exp", ["logs"], ["scale"]), make_node("Div", ["x", "scale"], ["y"])]
     logs = np.float32([-20, -10, -1, 0, 1, 3])
     model = make_model(nodes, {"x": [2, 4, 6]}, constants={"logs": logs})
-    prepared = prepare(model, BuildOptions(precision="fp16"), HOSTS["11.0"]).model
+    prepared = prepare(model, BuildOptions(precision="fp16"), VERSIONS["11.0"]).model
     (y,) = ReferenceEvaluator(prepared).run(None, FEEDS)
     np.testing.assert_allclose(y, FEEDS["x"] / np.exp(logs), rtol=1e-2)
 
@@ -81,7 +81,7 @@ def test_a_tiny_divisor_does_not_vanish_in_half_precision():
 def test_a_computed_node_is_no_obstacle():
     nodes = [make_node("Det", ["matrix"], ["volume"]), make_node("Add", ["x", "volume"], ["y"])]
     model = make_model(nodes, {"x": [2, 4, 6]}, constants={"matrix": noise(3, 3)})
-    assert prepare(model, BuildOptions(), HOSTS["10.8"]).obstacles == ()
+    assert prepare(model, BuildOptions(), VERSIONS["10.8"]).report.obstacles == ()
 
 
 @pytest.mark.parametrize(("op", "inputs"), [("Transpose", ["weight"]), ("Expand", ["row", "size"])])
@@ -95,16 +95,18 @@ def test_large_weights_are_not_copied(op, inputs):
     constants = {"weight": noise(1100, 1100), "row": noise(1100)}
     constants |= {"size": np.int64([1100, 1100]), "flat": np.int64([-1])}
     model = make_model(nodes, {"x": [1, 1100], "gain": [1]}, ("y", "mixed"), constants)
-    prepared = prepare(model, BuildOptions(), HOSTS["10.8"]).model
+    prepared = prepare(model, BuildOptions(), VERSIONS["10.8"]).model
     assert prepared.ByteSize() < 1.1 * model.ByteSize()
 
 
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", VERSIONS)
 def test_a_computed_grid_keeps_float32(host):
     nodes = [make_node("Sin", ["angles"], ["grid"]), make_node("GridSample", ["x", "grid"], ["y"])]
     angles = noise(1, 3, 3, 2)
     model = make_model(nodes, {"x": [1, 2, 5, 5]}, constants={"angles": angles})
-    graph = prepare(model, BuildOptions(precision="fp16", plugins="all"), HOSTS[host]).model.graph
+    graph = prepare(
+        model, BuildOptions(precision="fp16", plugins="all"), VERSIONS[host]
+    ).model.graph
     (sampler,) = (node for node in graph.node if node.op_type == "GraftGridSample")
     (grid,) = (to_array(each) for each in graph.initializer if each.name == sampler.input[1])
     np.testing.assert_allclose(grid, np.sin(angles), atol=1e-6)

@@ -9,11 +9,12 @@ from onnx import TensorProto, helper
 
 import onnx_patch
 import trtgraft
+from onnx_patch.graph.protos import all_nodes, is_plugin
+from onnx_patch.onnx_runtime import open_onnxruntime
 from tests.engines.models import LARGEST, SMALLEST, USUAL, Writer, assert_close, on_cpu
 from trtgraft import InputError
-from trtgraft.building.graphs import all_nodes, is_plugin
-from trtgraft.building.onnx_runtime import open_onnxruntime
-from trtgraft.runtime import TensorSpec, random_inputs, reference_model
+from trtgraft.runtime import TensorSpec, random_inputs
+from trtgraft.runtime.interpreter import reference_model
 
 
 def network():

@@ -7,17 +7,19 @@ from onnx.helper import make_node
 
 import onnx_patch
 import trtgraft
+from onnx_patch import pipeline
 from onnx_patch.catalogue import import_graph
 from onnx_patch.graph.importing import _Importer
+from onnx_patch.graph.protos import declared_shape
 from onnx_patch.plugin.spec import SPECS, Port, Role, Spec
 from tests.onnx_patch.helpers import assert_close
 from tests.support.cli import run_cli
 from tests.support.onnx_models import make_model, op_types, run_onnxruntime
-from trtgraft.building import BuildOptions, preparation
-from trtgraft.building.graphs import declared_shape
 from trtgraft.building.metadata import read_metadata, write_metadata
-from trtgraft.building.preparation import prepare
-from trtgraft.hosts import Host
+from trtgraft.building.options import BuildOptions
+from trtgraft.building.preparation import aim, prepare
+from trtgraft.searching.dataflow import Dataflow
+from trtgraft.tensorrt import TensorRT
 
 X = {"x": np.random.default_rng(0).standard_normal((1, 8, 6, 6), np.float32)}
 
@@ -27,7 +29,16 @@ class Module:
         self.__version__ = version
 
 
-HOSTS = {version: Host("tensorrt", Module(version), None) for version in ("8.6", "10.8", "11.0")}
+VERSIONS = {
+    version: TensorRT("tensorrt", Module(version), None) for version in ("8.6", "10.8", "11.0")
+}
+
+
+def dataflow(model, options, version="8.6"):
+    """What the search for a fault sees."""
+    aimed = aim(model, options, VERSIONS[version])
+    graph, _ = pipeline.rewrite(model, *aimed, pipeline.Stage.OPTIMISE)
+    return Dataflow(graph, pipeline.run(model, *aimed).report)
 
 
 def enlarging(shape=("n", 8, "h", "w")):
@@ -82,14 +93,14 @@ def test_patch_takes_the_shape_flags(tmp_path):
     assert declared_shape(onnx.load(tmp_path / "out.onnx").graph.input[0]) == ("n", 8, 64, 64)
 
 
-@pytest.mark.parametrize("host", [None, *HOSTS])
+@pytest.mark.parametrize("host", [None, *VERSIONS])
 @pytest.mark.parametrize("plugins", ["all", "none"])
 def test_a_model_is_imported_and_exported_once(host, plugins, monkeypatch):
     calls = []
-    run, export = _Importer.run, preparation.export_model
+    run, export = _Importer.run, pipeline.export_model
     monkeypatch.setattr(_Importer, "run", lambda self: calls.append("import") or run(self))
-    monkeypatch.setattr(preparation, "export_model", lambda g: calls.append("export") or export(g))
-    prepare(enlarging((1, 8, 6, 6)), BuildOptions(plugins, "fp16"), HOSTS.get(host))
+    monkeypatch.setattr(pipeline, "export_model", lambda g: calls.append("export") or export(g))
+    prepare(enlarging((1, 8, 6, 6)), BuildOptions(plugins, "fp16"), VERSIONS.get(host))
     assert calls == ["import", "export"]
 
 
@@ -107,15 +118,17 @@ def test_positions_stay_fp32_on_whichever_port_they_are(monkeypatch):
     (plugin,) = (node for node in half.nodes() if node.is_plugin)
     assert [tensor.dtype for tensor in plugin.inputs] == [np.float16, np.float16, np.float32]
     assert half.producer(plugin.inputs[2]).op == "Sub"
-    assert prepare(model, BuildOptions(precision="fp16"), HOSTS["8.6"]).fp32_tensors == {"places"}
+    assert prepare(model, BuildOptions(precision="fp16"), VERSIONS["8.6"]).fp32_tensors == {
+        "places"
+    }
 
 
 @pytest.mark.parametrize("pattern", ["up", "u*"])
 def test_a_node_stays_fp32_even_as_a_plugin(pattern):
     model, options = enlarging((1, 8, 6, 6)), BuildOptions("all", "fp16", fp32=[pattern])
-    types = types_in(prepare(model, options, HOSTS["11.0"]).model)
+    types = types_in(prepare(model, options, VERSIONS["11.0"]).model)
     assert (types["pooled"], types["large"]) == (np.float16, np.float32)
-    assert prepare(model, options, HOSTS["10.8"]).fp32_tensors == {"large"}
+    assert prepare(model, options, VERSIONS["10.8"]).fp32_tensors == {"large"}
 
 
 @pytest.mark.parametrize("tensor", ["pooled", "mask", "y"])

@@ -3,9 +3,9 @@ import pytest
 
 from tests.engines.models import Writer
 from trtgraft import InputError
-from trtgraft.building import BuildOptions, parse_shapes, resolve_profile
 from trtgraft.building.metadata import read_metadata, write_metadata
-from trtgraft.building.profile import resolve_values
+from trtgraft.building.options import BuildOptions
+from trtgraft.building.profile import parse_shapes, resolve_profile, resolve_values
 
 
 @pytest.mark.parametrize(

@@ -11,20 +11,22 @@ import pytest
 
 import onnx_patch
 import trtgraft
+from onnx_patch.graph import protos
 from tests.engines import opset_cases
 from tests.engines.models import USUAL, Writer
 from tests.engines.plugin_cases import BETWEEN_CONVOLUTIONS, CASES, between_convolutions, written
 from tests.support import detection_models
+from tests.support.library import operator_names
 from trtgraft import BuildError, InputError
-from trtgraft._library import operator_names
-from trtgraft.building import BuildOptions, build_bytes, graphs
+from trtgraft.building.builder import build_plan
 from trtgraft.building.network import parse
+from trtgraft.building.options import BuildOptions
 from trtgraft.building.precision import _layers_behind
-from trtgraft.building.preparation import prepare
-from trtgraft.hosts import find_host
+from trtgraft.building.preparation import as_model, prepare
 from trtgraft.inputs import resolve_inputs
 from trtgraft.runtime import is_engine_file
 from trtgraft.runtime.engine import holds_host_code
+from trtgraft.tensorrt import find_tensorrt
 
 pytestmark = pytest.mark.rtx
 
@@ -44,11 +46,12 @@ def in_rtx():
 
 
 def plan_of(model, **options):
-    return build_bytes(model, BuildOptions(**options))[0]
+    model, chosen = as_model(model), BuildOptions(**options)
+    return build_plan(model, prepare(model, chosen, find_tensorrt()), chosen)
 
 
 def plugin_of(writer):
-    return next(node.op_type for node in writer.nodes if graphs.is_plugin(node)).encode()
+    return next(node.op_type for node in writer.nodes if protos.is_plugin(node)).encode()
 
 
 def test_the_cases_cover_every_plugin():
@@ -92,7 +95,7 @@ def test_no_plugins_means_tensorrt_alone(in_rtx):
 
 
 def layers_pinned_for(model):
-    host = find_host()
+    host = find_tensorrt()
     trtgraft.load_plugins()
     prepared = prepare(model, BuildOptions(plugins="all"), host)
     network, patched = parse(host, host.module.Builder(host.log.logger), prepared), prepared.model
@@ -157,11 +160,11 @@ def test_an_input_that_holds_a_shape(in_rtx):
 
 
 def plan_through_a_file(model):
-    limit, graphs._LARGEST_MESSAGE = graphs._LARGEST_MESSAGE, 0
+    limit, protos._LARGEST_MESSAGE = protos._LARGEST_MESSAGE, 0
     try:
         return plan_of(model)
     finally:
-        graphs._LARGEST_MESSAGE = limit
+        protos._LARGEST_MESSAGE = limit
 
 
 def test_a_model_too_large_for_one_message(in_rtx):

@@ -7,19 +7,17 @@ from onnx.helper import make_node
 from onnx.reference import ReferenceEvaluator
 
 from onnx_patch.catalogue import import_graph
-from tests.runtime.test_preparation import HOSTS
+from tests.runtime.test_preparation import VERSIONS, dataflow
 from tests.support.onnx_models import make_model, noise, op_types, run_onnxruntime
-from trtgraft.building import BuildOptions
+from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import prepare
-from trtgraft.building.progress import silent
-from trtgraft.comparing.variants import Variants
 
 IMAGE = {"x": noise(2, 4, 9, 12)}
 SAME = {"pads": [1] * 4}
 
 
 def prepared(model, feeds, host="10.8", **options):
-    result = prepare(model, BuildOptions(**options), HOSTS[host])
+    result = prepare(model, BuildOptions(**options), VERSIONS[host])
     if "barriers" not in options:
         outputs = (run_onnxruntime(each, feeds) for each in (result.model, model))
         for actual, expected in zip(*outputs, strict=True):
@@ -132,7 +130,7 @@ def test_a_sum_of_weights_that_overflows_is_not_taken():
     nodes.append(make_node("Add", ["a", "b"], ["y"]))
     x, w = np.full((1, 1, 2, 2), 0.25, np.float16), np.full((1, 1, 1, 1), 60000, np.float16)
     model = make_model(nodes, {"x": x}, {"y": np.float16}, {"w": w})
-    result = prepare(model, BuildOptions(), HOSTS["10.8"]).model
+    result = prepare(model, BuildOptions(), VERSIONS["10.8"]).model
     assert (ReferenceEvaluator(result).run(None, {"x": x})[0] == 30000).all()
 
 
@@ -231,7 +229,7 @@ def test_the_pick_stops_at_what_is_read_or_kept(changes):
 
 
 def test_the_indices_can_have_a_barrier():
-    result = prepare(head(), BuildOptions(barriers=["indices"]), HOSTS["10.8"])
+    result = prepare(head(), BuildOptions(barriers=["indices"]), VERSIONS["10.8"])
     assert "GraftBarrier" in op_types(result.model)
 
 
@@ -241,16 +239,18 @@ def test_the_indices_can_have_a_barrier():
     ids=["rows", "branches"],
 )
 def test_the_search_for_a_repair_can_name_all_that_it_sees(model):
-    flow = Variants(model, HOSTS["8.6"], silent).dataflow(BuildOptions())
+    flow = dataflow(model, BuildOptions())
     reals = [name for name in flow.writes(flow.nodes) if flow.tensors[name].dtype == np.float32]
     options = BuildOptions(barriers=reals, fp32=["*", *(node.name for node in flow.nodes)])
-    assert op_types(prepare(model, options, HOSTS["8.6"]).model).count("GraftBarrier") == len(reals)
+    assert op_types(prepare(model, options, VERSIONS["8.6"]).model).count("GraftBarrier") == len(
+        reals
+    )
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_fp32_reaches_every_part_of_a_respelt_node(fuse):
+def test_fp32_reaches_every_part_of_a_rewritten_node(fuse):
     model = head("e = Gelu (d)", opset=20)
     options = BuildOptions(precision="fp16", fp32=["e"], fuse=fuse)
-    result = prepare(model, options, HOSTS["8.6"])
+    result = prepare(model, options, VERSIONS["8.6"])
     (erf,) = (node for node in result.model.graph.node if node.op_type == "Erf")
     assert erf.output[0] in result.fp32_tensors

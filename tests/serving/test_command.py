@@ -27,7 +27,7 @@ from tests.serving.support import (
     wait_until,
 )
 from tests.support.cli import run_cli
-from trtgraft.building import BuildOptions
+from trtgraft.building.options import BuildOptions
 from trtgraft.serving.engine_cache import cache_key, code_digest
 
 

@@ -15,8 +15,8 @@ from numpy.testing import assert_allclose
 import onnx_patch
 import trtgraft
 from tests.serving.support import parse
-from trtgraft.hosts import find_host
 from trtgraft.integrations import polygraphy_plugin_dir
+from trtgraft.tensorrt import find_tensorrt
 
 _MAIN = "import sys; from polygraphy.tools import main; sys.exit(main())"
 
@@ -118,6 +118,6 @@ def test_run_compares_the_patched_model_with_onnx_runtime(tmp_path: Path) -> Non
     # ONNX Runtime cannot load plugin nodes, so its answers come from the original.
     flags = ["--load-inputs", inputs, "--load-outputs", outputs, "--atol", "1e-4", *shapes]
     flags += ["--plugins", trtgraft.autoload_library_path(), "--builder-optimization-level", "0"]
-    if find_host().is_8_6:
+    if find_tensorrt().release.is_8_6:
         flags += ["--tactic-sources", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS"]
     assert "All outputs matched" in polygraphy("run", patched, "--trt", *flags)

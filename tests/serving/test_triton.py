@@ -18,9 +18,9 @@ import trtgraft
 from tests.serving.support import parse, running
 from tests.support.cli import run_cli
 from trtgraft.errors import InputError
-from trtgraft.hosts import find_host
 from trtgraft.integrations.triton import start_command, triton_config, write_repository
 from trtgraft.runtime import TensorSpec
+from trtgraft.tensorrt import find_tensorrt
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -138,5 +138,5 @@ def test_the_command_describes_a_real_engine(tmp_path: Path) -> None:
     assert (tmp_path / "repository/m/1/model.plan").read_bytes() == engine.read_bytes()
     config = parsed((tmp_path / "repository/m/config.pbtxt").read_text())
     assert (config.max_batch_size, config.input[0].dims) == (4, [5, 8, 8])
-    stored = schema().TYPE_INT32 if find_host().is_8_6 else schema().TYPE_INT64
+    stored = schema().TYPE_INT32 if find_tensorrt().release.is_8_6 else schema().TYPE_INT64
     assert (config.output[0].data_type, config.output[0].dims) == (stored, [1, 16, 16])

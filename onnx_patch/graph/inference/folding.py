@@ -1,7 +1,7 @@
 """Values of tensors: numbers where the inputs are constant, dims where they come from shapes.
 
 Only exact operators are folded, so a folded model computes the same bits. Quantisation nodes
-are left for the host to see.
+are left for TensorRT to see.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from onnx_patch.graph.ir import (
     Array,
     Node,
     Tensor,
+    make_constant,
     stored_values,
 )
 from onnx_patch.limits import MAX_FOLDED_BYTES, MAX_FOLDED_ELEMENTS, MAX_SYMBOLIC_ELEMENTS
@@ -48,6 +49,8 @@ def evaluate(graph: Graph, node: Node, *, fold: bool) -> None:
     graph.facts.shape_derived.update(tensor.name for tensor in node.outputs)
     if all(map(graph.is_fixed, inputs)):
         graph.facts.fixed.update(tensor.name for tensor in node.outputs)
+    if node.op in ("Div", "Mod") and _overflows(graph, inputs):
+        raise node.error("it divides the least integer by -1, and the result has no such type")
     if len(node.outputs) != 1:
         return
     output = node.outputs[0]
@@ -67,6 +70,19 @@ def evaluate(graph: Graph, node: Node, *, fold: bool) -> None:
         graph.facts.folded_bytes += values.nbytes
         graph.remove(node)
         output.to_constant(values)
+
+
+def _overflows(graph: Graph, operands: Sequence[Tensor]) -> bool:
+    """The processor traps on such a division, so ONNX Runtime would end the process."""
+    if len(operands) != 2 or not all(
+        graph.is_constant(t) and t.dtype.kind == "i" for t in operands
+    ):
+        return False
+    a, b = (np.asarray(graph.constant(tensor)) for tensor in operands)
+    try:
+        return bool(((a == np.iinfo(a.dtype).min) & (b == -1)).any())
+    except ValueError:
+        return False
 
 
 def _join_known_parts(graph: Graph, node: Node) -> None:
@@ -91,7 +107,7 @@ def _alias(graph: Graph, node: Node) -> None:
     source, output = node.inputs[0], node.outputs[0]
     if graph.sole_consumer(source) is node:
         graph.remove(node)
-        output.to_constant(stored_values(source) or source.values)
+        make_constant(output, stored_values(source) or source.values)
         return
     for reader in graph.consumers(output):
         for index, tensor in enumerate(reader.inputs):
@@ -202,7 +218,7 @@ def _divide(a: Array, b: Array) -> Any:
 def _range(graph: Graph, node: Node, arrays: Sequence[Array]) -> Any:
     start, _, step = arrays
     if start.dtype.kind not in "iu" and (start % 1 or step % 1):
-        raise ValueError("hosts differ in how they round fractional steps")
+        raise ValueError("runtimes differ in how they round fractional steps")
     return start + np.arange(node.outputs[0].shape[0]) * step
 
 

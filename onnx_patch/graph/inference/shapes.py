@@ -1,4 +1,4 @@
-"""Mends ONNX's inference: symbolic extents where it follows only numbers, and none where it errs.
+"""Corrects ONNX's inference: symbolic dims where it follows only numbers, and none where it errs.
 
 An extent that is known gets folded into the model, so it must be the one that a runtime finds.
 """

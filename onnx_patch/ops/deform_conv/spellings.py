@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.fault import READ_AND_SEEN, Fault
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import BFLOAT16, Node, Tensor
 from onnx_patch.ops.deform_conv.spec import Geometry
@@ -14,8 +15,7 @@ from onnx_patch.plugin import checks
 from onnx_patch.plugin.checks import Attributes
 from onnx_patch.plugin.form import Deferred, Input, Plugin
 from onnx_patch.plugin.spellings import Spelling
-from onnx_patch.tensorrt.fault import READ_AND_SEEN, Fault
-from onnx_patch.tensorrt.releases import Releases
+from onnx_patch.releases import Releases
 
 _GROUP_NAMES = ("groups", "group")
 _OFFSET_GROUP_NAMES = ("deform_groups", "deformable_groups", "deformable_group")
@@ -61,16 +61,18 @@ def _from_deform_conv(graph: Graph, node: Node) -> Plugin | None:
 
 def _from_mmcv(graph: Graph, node: Node) -> Plugin:
     x, offset, weight = checks.required_inputs(node, ["input", "offset", "weight"])
-    return deform_plugin(graph, x, weight, offset, None, None, _foreign_attributes(node))
+    return deform_plugin(graph, x, weight, offset, None, None, _third_party_attributes(node))
 
 
 def _from_modulated(graph: Graph, node: Node) -> Plugin:
     names = ["input", "offset", "mask", "weight"]
     x, offset, mask, weight = checks.required_inputs(node, names, optional=1)
-    return deform_plugin(graph, x, weight, offset, node.input(4), mask, _foreign_attributes(node))
+    return deform_plugin(
+        graph, x, weight, offset, node.input(4), mask, _third_party_attributes(node)
+    )
 
 
-def _foreign_attributes(node: Node) -> dict[str, Any]:
+def _third_party_attributes(node: Node) -> dict[str, Any]:
     given = node.attrs
     if isinstance(given.get("padding"), list) and len(given["padding"]) == 4:
         top, bottom, left, right = checks.integers(given, "padding", [0] * 4, least=0)

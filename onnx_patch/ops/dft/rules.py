@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.fault import READ_AND_SEEN, Fault
 from onnx_patch.graph.dims import is_static, opaque
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
@@ -10,8 +11,7 @@ from onnx_patch.graph.ir import INT64, Node
 from onnx_patch.plugin import checks
 from onnx_patch.plugin.form import Plugin, carrier
 from onnx_patch.plugin.spellings import Spelling
-from onnx_patch.tensorrt.fault import READ_AND_SEEN, Fault
-from onnx_patch.tensorrt.releases import EVERY
+from onnx_patch.releases import EVERY
 
 AXIS_INPUT_OPSET = 20
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.fault import READ, Fault, Workaround, input_rank
 from onnx_patch.graph.dims import product
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import BFLOAT16, FLOAT16, FLOAT64, Node, Tensor
@@ -12,8 +13,7 @@ from onnx_patch.plugin.checks import Output
 from onnx_patch.plugin.form import Input, Plugin, as_positions
 from onnx_patch.plugin.nodes import plugin_outputs
 from onnx_patch.plugin.spellings import Spelling
-from onnx_patch.tensorrt.fault import READ, Fault, Mend, input_rank
-from onnx_patch.tensorrt.releases import AFTER_8_6, ONLY_8_6, Releases
+from onnx_patch.releases import AFTER_8_6, ONLY_8_6, Releases
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 _NUMBERED = {"interpolation_mode": MODES, "padding_mode": PADDING_MODES}
@@ -112,7 +112,7 @@ _FAULTS = (
         "opset 20's modes `linear` and `cubic` as `nearest`",
         meets=lambda graph, node: node.attrs.get("mode") in ("linear", "cubic"),
         silent=True,
-        mend=Mend("the mode's older name", _old_mode, is_standard=False),
+        workaround=Workaround("the mode's older name", _old_mode, is_standard=False),
         evidence=f"{READ}; seen on 8.6; reported on 10.13 and 11.1",
     ),
     Fault(

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.fault import Fault
 from onnx_patch.graph.dims import opaque
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression, concat
@@ -20,8 +21,7 @@ from onnx_patch.plugin import checks
 from onnx_patch.plugin.checks import Output
 from onnx_patch.plugin.form import Plugin, derived
 from onnx_patch.plugin.spellings import Spelling
-from onnx_patch.tensorrt.fault import Fault
-from onnx_patch.tensorrt.releases import ONLY_RTX, Releases
+from onnx_patch.releases import ONLY_RTX, Releases
 
 _OPSET = 11
 # Exporters write "no limit" as the largest int32 or int64.

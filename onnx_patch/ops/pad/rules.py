@@ -7,6 +7,7 @@ import functools
 import numpy as np
 
 from onnx_patch.errors import ModelError, Refusal
+from onnx_patch.fault import READ, Fault, Workaround, input_rank
 from onnx_patch.graph.dims import Dim, Shape, is_static, maximum, opaque
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import INT32, INT64, Node, Tensor, element_type
@@ -15,8 +16,7 @@ from onnx_patch.ops.pad.spec import MODES
 from onnx_patch.plugin import checks
 from onnx_patch.plugin.form import Deferred, Plugin, carrier
 from onnx_patch.plugin.spellings import Spelling, in_normal_form
-from onnx_patch.tensorrt.fault import READ, Fault, Mend, input_rank
-from onnx_patch.tensorrt.releases import EVERY, ONLY_8_6, Releases
+from onnx_patch.releases import EVERY, ONLY_8_6, Releases
 
 
 def _from_pad(graph: Graph, node: Node) -> Plugin | None:
@@ -183,7 +183,7 @@ _FAULTS = (
         ONLY_8_6,
         "a Pad with `axes`",
         meets=lambda graph, node: node.input(3) is not None,
-        mend=Mend("amounts for every axis", _pad_every_axis),
+        workaround=Workaround("amounts for every axis", _pad_every_axis),
         evidence="seen on 8.6",
     ),
     Fault(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnx_patch.errors import Refusal
+from onnx_patch.fault import READ, READ_AND_SEEN, Fault
 from onnx_patch.graph.dims import Dim
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import Node
@@ -15,8 +16,7 @@ from onnx_patch.ops.resize.spec import RESIZE, changed_axes
 from onnx_patch.ops.resize.spellings import is_legacy
 from onnx_patch.plugin.form import Plugin
 from onnx_patch.plugin.spellings import in_normal_form, normalise
-from onnx_patch.tensorrt.fault import READ, READ_AND_SEEN, Fault
-from onnx_patch.tensorrt.releases import AFTER_8_6, EVERY, ONLY_8_6, Releases
+from onnx_patch.releases import AFTER_8_6, EVERY, ONLY_8_6, Releases
 
 _OP_TYPES = ("Resize", "Upsample")
 _KNOWN_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")

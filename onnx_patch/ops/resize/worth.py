@@ -11,8 +11,8 @@ from onnx_patch.plugin.form import Plugin
 
 # Below this many output elements a kernel is all launch time, and there is nothing to win.
 _TINY_ELEMENTS = 1 << 15
-# The fewest at which a nearest resize into a Concat was measured to win.
-_LEAST_NEAREST_ELEMENTS = 1 << 17
+# The fewest at which a nearest resize into a Concat was measured to win. At 2^21 they tie.
+_LEAST_NEAREST_ELEMENTS = 1 << 23
 
 
 def alone(graph: Graph, plugin: Plugin) -> str:

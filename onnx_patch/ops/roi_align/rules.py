@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from onnx_patch.errors import ModelError
+from onnx_patch.fault import Fault
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression, concat
 from onnx_patch.graph.ir import FLOAT32, Node
@@ -12,8 +13,7 @@ from onnx_patch.ops.roi_align.spec import ROI_ALIGN
 from onnx_patch.plugin import checks
 from onnx_patch.plugin.form import Plugin, as_positions, derived
 from onnx_patch.plugin.spellings import Spelling
-from onnx_patch.tensorrt.fault import Fault
-from onnx_patch.tensorrt.releases import Releases
+from onnx_patch.releases import Releases
 
 _HALF_PIXEL_OPSET = 16
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from onnx_patch.errors import Refusal
+from onnx_patch.fault import READ_AND_SEEN, Fault, differs
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import INT32, Node, element_type
 from onnx_patch.ops.scatter.spec import REDUCTIONS
 from onnx_patch.plugin import checks
 from onnx_patch.plugin.form import Deferred, Plugin
 from onnx_patch.plugin.spellings import Spelling
-from onnx_patch.tensorrt.fault import READ_AND_SEEN, Fault, differs
-from onnx_patch.tensorrt.releases import AFTER_8_6, EVERY, ONLY_8_6, ONLY_RTX
+from onnx_patch.releases import AFTER_8_6, EVERY, ONLY_8_6, ONLY_RTX
 
 
 def _reduction(node: Node) -> str:
@@ -26,7 +26,7 @@ def _has_spare_updates(node: Node) -> bool:
 
 
 def _from_scatter(graph: Graph, node: Node) -> Plugin | None:
-    # A mean is respelt as two sums.
+    # A mean is rewritten as two sums.
     if node.domain or node.attrs.get("reduction") == "mean":
         return None
     data, indices, updates = checks.required_inputs(node, ["data", "indices", "updates"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnx_patch.errors import Refusal
+from onnx_patch.fault import Fault
 from onnx_patch.graph.dims import Dim, Valuation
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import INT64, Node
@@ -11,8 +12,7 @@ from onnx_patch.plugin.checks import Output
 from onnx_patch.plugin.form import Plugin, carrier
 from onnx_patch.plugin.nodes import plugin_outputs
 from onnx_patch.plugin.spellings import Spelling, in_normal_form
-from onnx_patch.tensorrt.fault import Fault
-from onnx_patch.tensorrt.releases import EVERY
+from onnx_patch.releases import EVERY
 
 _TENSORRT_MOST = 3840
 # What an axis is taken to reach when no profile bounds it.

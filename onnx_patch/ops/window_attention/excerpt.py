@@ -12,7 +12,7 @@ from onnx_patch.errors import ModelError, Refusal
 from onnx_patch.graph.dims import Dim, Shape, Symbol, Valuation, opaque
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference import infer_node
-from onnx_patch.graph.ir import Array, Node, Tensor, stored_values
+from onnx_patch.graph.ir import Array, Node, Tensor, make_constant, stored_values
 
 # Tracing one block with its mask leaves about 1,300.
 _MAX_TENSORS = 5000
@@ -87,7 +87,7 @@ class Excerpt:
 
     def _copy_leaf(self, tensor: Tensor) -> None:
         if isinstance(tensor, gs.Constant):
-            leaf = gs.Constant(tensor.name, stored_values(tensor) or tensor.values)
+            leaf = make_constant(gs.Variable(tensor.name), stored_values(tensor) or tensor.values)
         else:
             shape = None if tensor.shape is None else tuple(map(self._own, tensor.shape))
             leaf = gs.Variable(tensor.name, tensor.dtype, shape)

@@ -7,56 +7,48 @@ import time
 from pathlib import Path
 from typing import Any
 
-import onnx_patch
+import onnx
+
+from onnx_patch import PatchResult
+from onnx_patch.graph.protos import all_nodes, is_plugin
 from trtgraft import cuda
 from trtgraft._library import library_path
 from trtgraft.building import timing_cache
 from trtgraft.building.failures import build_failure
-from trtgraft.building.graphs import ModelSource, all_nodes, as_model, is_plugin
 from trtgraft.building.metadata import write_metadata
 from trtgraft.building.network import add_profile, parse
 from trtgraft.building.options import BuildOptions, default_timing_cache
 from trtgraft.building.precision import set_weak_precision
-from trtgraft.building.preparation import Preparation, prepare
-from trtgraft.building.profile import Profile, resolve_profile, resolve_values
-from trtgraft.building.progress import Progress, Watch, silent
+from trtgraft.building.profile import resolve_values
+from trtgraft.building.progress import Monitor, Progress, silent
 from trtgraft.errors import MissingError
-from trtgraft.hosts import Host, find_host, load_plugins
+from trtgraft.tensorrt import TensorRT, find_tensorrt, load_plugins
 
 
-def build_bytes(
-    model: ModelSource, options: BuildOptions, progress: Progress | None = None
-) -> tuple[bytes, onnx_patch.Report, Profile]:
-    """Build once, with no check, and return the serialised engine with its report and profile."""
-    progress = progress or silent
-    original = as_model(model)
-    # Bad shapes are named before a missing TensorRT is.
-    resolve_profile(original, options)
-    host = building_host()
-    progress("Patching the model", None)
-    prepared = prepare(original, options, host)
-    return build_plan(prepared, progress), prepared.report, prepared.profile
+def building_tensorrt() -> TensorRT:
+    tensorrt = find_tensorrt()
+    if reason := tensorrt.can_build():
+        raise MissingError(f"{tensorrt} cannot build an engine here: {reason}.")
+    return tensorrt
 
 
-def building_host() -> Host:
-    host = find_host()
-    if reason := host.can_build():
-        raise MissingError(f"{host} cannot build an engine here: {reason}.")
-    return host
-
-
-def build_plan(prepared: Preparation, progress: Progress) -> bytes:
-    host, original, options = find_host(), prepared.original, prepared.options
+def build_plan(
+    original: onnx.ModelProto,
+    prepared: PatchResult,
+    options: BuildOptions,
+    progress: Progress = silent,
+) -> bytes:
+    tensorrt = find_tensorrt()
     load_plugins()
-    context = contextlib.nullcontext() if host.can_run() else cuda.current_context()
+    context = contextlib.nullcontext() if tensorrt.can_run() else cuda.current_context()
     with context:
         progress("Parsing the model", None)
-        builder = host.module.Builder(host.log.logger)
-        network = parse(host, builder, prepared)
-        network.name = write_metadata(prepared.model if options.nms else original, options)
-        config = _configure(host, builder, network, prepared)
+        builder = tensorrt.module.Builder(tensorrt.log.logger)
+        network = parse(tensorrt, builder, prepared)
+        network.name = write_metadata(prepared.model if options.changes_ends else original, options)
+        config = _configure(tensorrt, builder, network, prepared, options)
         add_profile(builder, network, config, prepared.profile, resolve_values(original, options))
-        cache = _timing_cache_path(host, options)
+        cache = _timing_cache_path(tensorrt, options)
         if cache:
             timing_cache.attach(config, cache)
 
@@ -65,26 +57,28 @@ def build_plan(prepared: Preparation, progress: Progress) -> bytes:
                 return builder.build_serialized_network(network, config)
 
         started = time.monotonic()
-        plan = Watch(host, config).run(work, progress)
+        plan = Monitor(tensorrt, config).run(work, progress)
         if plan is None:
-            raise build_failure(host, prepared, started)
+            raise build_failure(tensorrt, prepared, started)
         if cache:
             timing_cache.save(config, cache)
     progress("Built the engine", 1.0)
     return bytes(memoryview(plan))
 
 
-def _configure(host: Host, builder: Any, network: Any, prepared: Preparation) -> Any:
-    trt, options = host.module, prepared.options
+def _configure(
+    tensorrt: TensorRT, builder: Any, network: Any, prepared: PatchResult, options: BuildOptions
+) -> Any:
+    trt = tensorrt.module
     config = builder.create_builder_config()
     if not options.tf32:
         config.clear_flag(trt.BuilderFlag.TF32)
     if options.optimization_level is not None:
         config.builder_optimization_level = options.optimization_level
-    host.choose_gpus(config)
-    if not host.strongly_typed:
-        set_weak_precision(host, network, config, prepared)
-    if host.is_8_6:
+    tensorrt.choose_gpus(config)
+    if not tensorrt.release.is_strongly_typed:
+        set_weak_precision(tensorrt, network, config, prepared, options.precision)
+    if tensorrt.release.is_8_6:
         # cuBLAS and cuDNN cost a gigabyte of memory, and nothing here needs them.
         sources = trt.TacticSource.EDGE_MASK_CONVOLUTIONS, trt.TacticSource.JIT_CONVOLUTIONS
         config.set_tactic_sources(sum(1 << int(source) for source in sources))
@@ -94,13 +88,13 @@ def _configure(host: Host, builder: Any, network: Any, prepared: Preparation) ->
     return config
 
 
-def _timing_cache_path(host: Host, options: BuildOptions) -> Path | None:
+def _timing_cache_path(tensorrt: TensorRT, options: BuildOptions) -> Path | None:
     # TensorRT-RTX times no kernels: it compiles them when the engine is opened.
-    if options.timing_cache is None or host.kind == "rtx":
+    if options.timing_cache is None or tensorrt.kind == "rtx":
         return None
     path = Path(options.timing_cache)
     if path != default_timing_cache():
         return path
     # Timings hold for one version on one GPU, and a home folder may serve several.
     gpu = "-".join(cuda.device_info().name.replace("/", " ").split())
-    return path.with_stem(f"{path.stem}-{host.version}-{gpu}")
+    return path.with_stem(f"{path.stem}-{tensorrt.version}-{gpu}")

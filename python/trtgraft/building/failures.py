@@ -8,12 +8,12 @@ from typing import Any
 
 import onnx
 
+from onnx_patch import PatchResult
 from onnx_patch.report import Obstacle, describe_obstacles
-from trtgraft.building.preparation import Preparation
 from trtgraft.errors import BuildError
-from trtgraft.hosts import Host
+from trtgraft.tensorrt import TensorRT
 
-_UNCOMPILED = re.compile(r"could not find any implementation for node (.*)", re.IGNORECASE)
+UNCOMPILED = re.compile(r"could not find any implementation for node (.*)", re.IGNORECASE)
 # What TensorRT wraps around the sentence that says something, from the outside in.
 _WRAPPING = tuple(
     re.compile(pattern, re.DOTALL)
@@ -31,15 +31,15 @@ _UNEXPLAINED = "it gives no reason"
 _ECHO = re.compile(r"Cuda Error|CUDA driver|ModelImporter\.cpp", re.IGNORECASE)
 
 
-def refuse_misread(host: Host, prepared: Preparation) -> None:
-    if any(obstacle.silent for obstacle in prepared.obstacles):
-        raise _failure(f"{host} would give wrong values", _known(host, prepared), [])
+def refuse_misread(tensorrt: TensorRT, prepared: PatchResult) -> None:
+    if any(obstacle.silent for obstacle in prepared.report.obstacles):
+        raise _failure(f"{tensorrt} would give wrong values", _known(tensorrt, prepared), [])
 
 
 def parse_failure(
-    host: Host, prepared: Preparation, started: float, errors: Sequence[Any], thrown: str
+    tensorrt: TensorRT, prepared: PatchResult, started: float, errors: Sequence[Any], thrown: str
 ) -> BuildError:
-    known, logged = _known(host, prepared), host.log.all_since(started)
+    known, logged = _known(tensorrt, prepared), tensorrt.log.all_since(started)
     named = {obstacle.node for obstacle in known}
     reasons = [text for text in (*logged, thrown) if not _ECHO.search(text)]
     others: dict[str, Obstacle] = {}
@@ -53,19 +53,19 @@ def parse_failure(
                 others.setdefault(node[0], Obstacle(*node, f"The parser refuses it: {why}", ""))
     raw = [*(error.desc() for error in errors), thrown, *logged]
     why = "" if known or others else _sentence([*(error.desc() for error in errors), *reasons])
-    return _failure(f"{host} could not read the model", known, raw, [*others.values()], why)
+    return _failure(f"{tensorrt} could not read the model", known, raw, [*others.values()], why)
 
 
-def build_failure(host: Host, prepared: Preparation, started: float) -> BuildError:
-    known, logged = _known(host, prepared), host.log.all_since(started)
+def build_failure(tensorrt: TensorRT, prepared: PatchResult, started: float) -> BuildError:
+    known, logged = _known(tensorrt, prepared), tensorrt.log.all_since(started)
     if known:
         why = ""
-    elif region := _UNCOMPILED.search("\n".join(logged)):
+    elif region := UNCOMPILED.search("\n".join(logged)):
         names = re.sub(r"^\{ForeignNode\[|[\]}.)\s]*$", "", region[1].split(" In ")[0])
         why = f"it has no kernel for the nodes {names!r}. A --barrier between them may help"
     else:
         why = _sentence(logged)
-    return _failure(f"{host} could not build the model", known, logged, why=why)
+    return _failure(f"{tensorrt} could not build the model", known, logged, why=why)
 
 
 def _failure(
@@ -81,12 +81,12 @@ def _failure(
     return BuildError(message, "\n".join(dict.fromkeys(filter(None, raw))), known)
 
 
-def _known(host: Host, prepared: Preparation) -> list[Obstacle]:
+def _known(tensorrt: TensorRT, prepared: PatchResult) -> list[Obstacle]:
     """An operator that a loaded plugin supplies is no obstacle."""
-    registry = host.module.get_plugin_registry()
-    creators = registry.plugin_creator_list if host.is_8_6 else registry.all_creators
+    registry = tensorrt.module.get_plugin_registry()
+    creators = registry.plugin_creator_list if tensorrt.release.is_8_6 else registry.all_creators
     supplied = {creator.name for creator in creators if not onnx.defs.has(creator.name)}
-    return [obstacle for obstacle in prepared.obstacles if obstacle.op_type not in supplied]
+    return [obstacle for obstacle in prepared.report.obstacles if obstacle.op_type not in supplied]
 
 
 def _node_of(error: Any, model: onnx.ModelProto) -> tuple[str, str] | None:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnx_patch.tensorrt.respellings.passed_inputs import name_in_model
-from trtgraft.building.graphs import Dimension, declared_dtype, declared_shape, fed_inputs
+from onnx_patch.graph.protos import Dimension, declared_dtype, declared_shape, fed_inputs
+from onnx_patch.tensorrt.rewrites.passed_inputs import name_in_model
 from trtgraft.building.options import BuildOptions
 
 _PREFIX = "trtgraft "

@@ -5,25 +5,27 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from onnx_patch import PatchResult
+from onnx_patch.graph.profile import Profile
+from onnx_patch.graph.protos import serialised
 from trtgraft.building.failures import parse_failure, refuse_misread
-from trtgraft.building.graphs import serialised
-from trtgraft.building.preparation import Preparation
-from trtgraft.building.profile import Profile
 from trtgraft.errors import InputError
-from trtgraft.hosts import Host
+from trtgraft.tensorrt import TensorRT
 
 
-def parse(host: Host, builder: Any, prepared: Preparation) -> Any:
+def parse(tensorrt: TensorRT, builder: Any, prepared: PatchResult) -> Any:
     """The parser has the last word on what the table says it refuses: it may be a newer one."""
-    refuse_misread(host, prepared)
-    trt = host.module
+    refuse_misread(tensorrt, prepared)
+    trt = tensorrt.module
     flags = 0
-    if host.is_8_6:
+    if tensorrt.release.is_8_6:
         flags = 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
-    elif host.strongly_typed and hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
+    elif tensorrt.release.is_strongly_typed and hasattr(
+        trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"
+    ):
         flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     network = builder.create_network(flags)
-    parser = trt.OnnxParser(network, host.log.logger)
+    parser = trt.OnnxParser(network, tensorrt.log.logger)
     started, thrown = time.monotonic(), ""
     with serialised(prepared.model) as source:
         try:
@@ -33,7 +35,7 @@ def parse(host: Host, builder: Any, prepared: Preparation) -> Any:
             # 8.6's parser lets C++ exceptions through.
             thrown = str(error)
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
-    raise parse_failure(host, prepared, started, errors, thrown)
+    raise parse_failure(tensorrt, prepared, started, errors, thrown)
 
 
 def add_profile(builder: Any, network: Any, config: Any, profile: Profile, values: Profile) -> None:

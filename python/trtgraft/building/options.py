@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onnx_patch.target import Options
 from trtgraft.errors import InputError
 
 Shapes = Mapping[str, Sequence[int]]
+PerChannel = float | Sequence[float] | None
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "plugins": ("auto", "all", "required", "none"),
     "precision": ("fp32", "fp16", "bf16"),
     "optimization_level": (None, 0, 1, 2, 3, 4, 5),
+    "check": ("warn", "require", "off"),
 }
 
 
@@ -27,30 +31,29 @@ def default_timing_cache() -> Path:
 
 
 @dataclass(frozen=True)
-class BuildOptions:
+class BuildOptions(Options):
     """The keywords of `build` and `Session`. docs/python.md describes each."""
 
-    plugins: str = "auto"
-    precision: str = "fp32"
-    tf32: bool = True
     min_shapes: Shapes = field(default_factory=dict)
     opt_shapes: Shapes = field(default_factory=dict)
     max_shapes: Shapes = field(default_factory=dict)
     optimization_level: int | None = None
     timing_cache: str | os.PathLike[str] | None = field(default_factory=default_timing_cache)
     embed_plugins: bool = False
-    keep: Collection[str] = ()
-    legacy_half_pixel: bool = False
-    fuse: bool = True
-    fp32: Collection[str] = ()
-    barriers: Collection[str] = ()
-    nms: str | None = None
+    check: str = "warn"
+    repair_seconds: float = 1800.0
+    tune: bool = False
+    mean: PerChannel = None
+    std: PerChannel = None
+    bgr: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(map(repr, choices))
                 raise InputError(f"{name} must be one of {listed}, not {value!r}.")
+        if not 0 <= self.repair_seconds <= math.inf:
+            raise InputError(f"--repair-seconds must not be negative, and is {self.repair_seconds}")
         for name in ("keep", "fp32", "barriers"):
             if isinstance(names := getattr(self, name), str):
                 raise InputError(f"{name} takes a list of names, such as [{names!r}].")
@@ -63,6 +66,8 @@ class BuildOptions:
         known = [option.name for option in dataclasses.fields(cls)]
         if unknown := sorted(set(keywords) - set(known)):
             raise InputError(f"Unknown option {unknown[0]!r}. There are: {', '.join(known)}.")
+        if keywords.get("tune") and "plugins" in keywords:
+            raise InputError("--tune chooses the plugins itself; leave out --plugins")
         return cls(**keywords)
 
     @property

@@ -1,24 +1,26 @@
-"""Precision on weakly typed hosts, where flags allow types and the builder chooses."""
+"""Precision on a weakly typed TensorRT, where flags allow types and the builder chooses."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from trtgraft.building.graphs import all_nodes
-from trtgraft.building.preparation import Preparation
-from trtgraft.hosts import Host
+from onnx_patch import PatchResult
+from onnx_patch.graph.protos import all_nodes
+from trtgraft.tensorrt import TensorRT
 
 _FLAGS = {"fp16": "FP16", "bf16": "BF16"}
 _FLAGS_OF_TYPES = {"float16": "FP16", "bfloat16": "BF16", "float8_e4m3fn": "FP8"}
 
 
-def set_weak_precision(host: Host, network: Any, config: Any, prepared: Preparation) -> None:
+def set_weak_precision(
+    tensorrt: TensorRT, network: Any, config: Any, prepared: PatchResult, precision: str
+) -> None:
     """Allow the types that were asked for or that the model uses, and protect what needs fp32."""
-    trt, options = host.module, prepared.options
+    trt = tensorrt.module
     flags = {_FLAGS_OF_TYPES[each.name] for each in prepared.types if each.name in _FLAGS_OF_TYPES}
-    if options.precision in _FLAGS:
-        flags.add(_FLAGS[options.precision])
+    if precision in _FLAGS:
+        flags.add(_FLAGS[precision])
     lowers_floats = bool(flags & set(_FLAGS.values()))
     nodes = list(all_nodes(prepared.model.graph))
     if "FP8" not in flags and any(node.op_type.endswith("uantizeLinear") for node in nodes):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 import onnx
 
-from trtgraft.building.graphs import Dimension, declared_shape, fed_inputs, matching
+from onnx_patch.graph.protos import Dimension, declared_shape, fed_inputs, matching
 from trtgraft.building.options import BuildOptions, Shapes
 from trtgraft.errors import InputError
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from trtgraft.hosts import Host
+from trtgraft.tensorrt import TensorRT
 
 # Takes what is being done, and the finished fraction when that is known.
 Progress = Callable[[str, float | None], None]
@@ -21,15 +21,15 @@ def silent(description: str, fraction: float | None) -> None:
     """The `Progress` that shows nothing."""
 
 
-class Watch:
+class Monitor:
     """Runs TensorRT's builder on a thread, so that the caller sees progress and Ctrl-C."""
 
-    def __init__(self, host: Host, config: Any) -> None:
+    def __init__(self, tensorrt: TensorRT, config: Any) -> None:
         self._phases: dict[str, list[int]] = {}
         self._stop = threading.Event()
-        self._can_stop = hasattr(host.module, "IProgressMonitor")
+        self._can_stop = hasattr(tensorrt.module, "IProgressMonitor")
         if self._can_stop:
-            config.progress_monitor = _monitor(host, self._phases, self._stop)
+            config.progress_monitor = _monitor(tensorrt, self._phases, self._stop)
 
     def run(self, work: Callable[[], _Result], progress: Progress) -> _Result:
         outcome: Future[_Result] = Future()
@@ -64,8 +64,8 @@ class Watch:
         return phases[:2][-1][0], fraction
 
 
-def _monitor(host: Host, phases: dict[str, list[int]], stop: threading.Event) -> object:
-    class Monitor(host.module.IProgressMonitor):  # type: ignore[misc, name-defined]
+def _monitor(tensorrt: TensorRT, phases: dict[str, list[int]], stop: threading.Event) -> object:
+    class Phases(tensorrt.module.IProgressMonitor):  # type: ignore[misc, name-defined]
         def phase_start(self, name: str, parent: str | None, steps: int) -> None:
             phases[name] = [0, steps]
 
@@ -77,4 +77,4 @@ def _monitor(host: Host, phases: dict[str, list[int]], stop: threading.Event) ->
         def phase_finish(self, name: str) -> None:
             phases.pop(name, None)
 
-    return Monitor()
+    return Phases()

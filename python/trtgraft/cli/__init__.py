@@ -18,9 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         # These imports are most of the start-up, so they too are guarded against Ctrl-C.
         from trtgraft.cli.app import app
-        from trtgraft.cli.spellings import respell
+        from trtgraft.cli.spellings import rewrite
 
-        app(respell(sys.argv[1:] if arguments is None else arguments), prog_name="trtgraft")
+        app(rewrite(sys.argv[1:] if arguments is None else arguments), prog_name="trtgraft")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED_AT_START)
     except RuntimeError as error:

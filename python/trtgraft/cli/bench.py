@@ -8,23 +8,21 @@ import typer
 
 from trtgraft.cli.console import mebibytes, print_json, print_table, progress, say, say_aside, table
 from trtgraft.cli.options import (
+    BUILDING,
     AllowHostCode,
     Json,
     ModelOrEngine,
-    with_build_flags,
-    with_input_flags,
+    takes,
 )
 
 if TYPE_CHECKING:
-    from trtgraft.timing import Timing
+    from trtgraft.runtime.timing import Timing
 
 
-@with_build_flags
-@with_input_flags
+@takes(*BUILDING)
 def bench(
     model: ModelOrEngine,
     options: dict[str, Any],
-    data: dict[str, Any],
     seconds: Annotated[float, typer.Option(help="How long to time each engine.")] = 1.0,
     allow_host_code: AllowHostCode = False,
     json: Json = False,
@@ -32,7 +30,7 @@ def bench(
     """Time a model on TensorRT alone and with trtgraft's plugins, or time an engine."""
     import trtgraft
     from trtgraft.comparing.results import format_shapes
-    from trtgraft.timing import ALONE, GRAFTED
+    from trtgraft.runtime.timing import ALONE, GRAFTED
 
     with progress(f"Building and timing {model.name}") as update:
         result = trtgraft.bench(
@@ -40,7 +38,6 @@ def bench(
             seconds=seconds,
             allow_host_code=allow_host_code,
             progress=update,
-            **data,
             **options,
         )
     for text in result.notes:

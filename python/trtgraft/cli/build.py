@@ -1,7 +1,6 @@
 """``trtgraft build``."""
 
 from collections.abc import Sequence
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,54 +18,25 @@ from trtgraft.cli.console import (
     show_log,
     table,
 )
-from trtgraft.cli.options import Json, Model, with_build_flags, with_input_flags
+from trtgraft.cli.options import BUILDING, Json, Model, takes
 from trtgraft.cli.patch import print_report, warn_of_idle_keeps
 
 if TYPE_CHECKING:
-    from trtgraft.delivery import BuildResult
-    from trtgraft.tuning import Trial
+    from trtgraft.api.build import BuildResult
+    from trtgraft.searching.candidate import Candidate
 
 
-class Check(str, Enum):
-    warn = "warn"
-    require = "require"
-    off = "off"
-
-
-@with_build_flags
-@with_input_flags
+@takes(*BUILDING, "Checking")
 def build(
     model: Model,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT.engine", help="The engine.")
     ],
     options: dict[str, Any],
-    data: dict[str, Any],
-    check: Annotated[
-        Check,
-        typer.Option(
-            help="Hold the engine against ONNX Runtime, and repair it if it is wrong. If it stays "
-            "wrong, say so (warn) or write nothing and exit 1 (require)."
-        ),
-    ] = Check.warn,
-    repair_seconds: Annotated[
-        float | None,
-        typer.Option(
-            metavar="S", help="How long to search for a repair: 1800 by default, 0 for not at all."
-        ),
-    ] = None,
     report: Annotated[
         Path | None,
         typer.Option(metavar="FILE.html", help="Write a page of the check and the repairs."),
     ] = None,
-    tune: Annotated[
-        bool,
-        typer.Option(
-            "--tune",
-            help="Time the choices of plugins on this GPU, TensorRT alone among them, and keep "
-            "the fastest that is right.",
-        ),
-    ] = False,
     embed_plugins: Annotated[
         bool,
         typer.Option("--embed-plugins", help="Make an engine that opens without trtgraft."),
@@ -74,31 +44,28 @@ def build(
     json: Json = False,
 ) -> None:
     """Patch a model, build its TensorRT engine, check it, and repair it if it is wrong."""
-    from trtgraft import delivery
-    from trtgraft.hosts import find_host
+    import trtgraft
+    from trtgraft.tensorrt import find_tensorrt
 
     show_log("trtgraft.build")
-    with progress(f"{'Tuning' if tune else 'Building'} {model.name}") as update:
-        result = delivery.build(
+    with progress(f"{'Tuning' if 'tune' in options else 'Building'} {model.name}") as update:
+        result = trtgraft.build(
             model,
             output,
-            check=check.value,
-            tune=tune,
-            repair_seconds=delivery.REPAIR_SECONDS if repair_seconds is None else repair_seconds,
             report=report,
             progress=update,
             embed_plugins=embed_plugins,
-            **data,
             **options,
         )
-    if not tune and options.get("plugins") != "none":
-        warn_of_idle_keeps(options.get("keep", ()), result.report)
+    warn_of_idle_keeps(result.report.unmatched)
     if json:
-        print_json({"engine": str(output), "host": str(find_host()), **_to_dict(result)})
+        print_json({"engine": str(output), "host": str(find_tensorrt()), **_to_dict(result)})
         return
     _print_result(result)
     size, precision = mebibytes(output.stat().st_size), options.get("precision", "fp32")
-    say(f"Wrote {output} ({size}, {precision}, {find_host()}) in {result.seconds:.1f} s")
+    say(f"Wrote {output} ({size}, {precision}, {find_tensorrt()}) in {result.seconds:.1f} s")
+    if result.trials:
+        say(f"To repeat this choice without --tune: {result.flags}")
 
 
 def _to_dict(result: "BuildResult") -> dict[str, Any]:
@@ -115,6 +82,7 @@ def _to_dict(result: "BuildResult") -> dict[str, Any]:
         or None,
         "check": result.check and result.check.to_dict(),
         "unchecked": result.unchecked,
+        "flags": result.flags,
         "repairs": [repair.to_dict() for repair in result.repairs],
     }
 
@@ -140,10 +108,14 @@ def _print_result(result: "BuildResult") -> None:
         print_comparison(result.check)
 
 
-def _print_trials(trials: "Sequence[Trial]") -> None:
+def _print_trials(trials: "Sequence[Candidate]") -> None:
     rows = table("Alternative", "ms", "Verdict", numeric=("ms",))
     for trial in trials:
-        verdict = plain(trial.problem, "red") if trial.problem else plain("right")
+        verdict = (
+            plain(trial.problem, "red")
+            if trial.problem
+            else plain("right" if trial.check else "unchecked")
+        )
         rows.add_row(
             trial.name,
             "" if trial.milliseconds is None else f"{trial.milliseconds:.4f}",

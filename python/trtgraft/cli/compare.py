@@ -8,27 +8,25 @@ import typer
 from trtgraft.cli.console import plain, print_json, print_table, progress, say, say_aside, table
 from trtgraft.cli.failures import COMPARISON_FAILED, INCONCLUSIVE
 from trtgraft.cli.options import (
+    BUILDING,
     AllowHostCode,
     Device,
     Json,
     Model,
-    with_build_flags,
-    with_input_flags,
+    takes,
 )
 from trtgraft.cli.patch import warn_of_idle_keeps
 
 if TYPE_CHECKING:
-    from trtgraft.comparing import Comparison
+    from trtgraft.comparing.results import Comparison
 
 _STYLES = {"passed": "green", "inconclusive": "bold yellow", "failed": "bold red"}
 
 
-@with_build_flags
-@with_input_flags
+@takes(*BUILDING)
 def compare(
     model: Model,
     options: dict[str, Any],
-    data: dict[str, Any],
     engine: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Check this engine, and build none.")
     ] = None,
@@ -48,23 +46,20 @@ def compare(
 ) -> None:
     """Check an engine, or the CPU path, against ONNX Runtime on the unpatched model."""
     import trtgraft
-    from onnx_patch import Report
 
     with progress(f"Comparing {model.name} with ONNX Runtime") as update:
         result = trtgraft.compare(
             model,
             engine,
-            device=device.value if device else None,
+            device=device,
             atol=atol,
             rtol=rtol,
             report=report,
             allow_host_code=allow_host_code,
             progress=update,
-            **data,
             **options,
         )
-    if options.get("plugins") != "none":
-        warn_of_idle_keeps(options.get("keep", ()), Report(result.entries))
+    warn_of_idle_keeps(result.unmatched)
     if json:
         print_json(result.to_dict())
     else:

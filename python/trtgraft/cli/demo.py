@@ -30,13 +30,13 @@ def demo(
 def _walk_through(folder: Path, step: Callable[..., None]) -> None:
     import onnx_patch
     from trtgraft.demo import demo_model
-    from trtgraft.hosts import find_host
+    from trtgraft.tensorrt import find_tensorrt
 
     model, engine = folder / "demo.onnx", folder / "demo.engine"
     onnx_patch.save(demo_model(), model)
     try:
-        host = find_host()
-        cannot_build, cannot_run = host.can_build(), host.can_run()
+        tensorrt = find_tensorrt()
+        cannot_build, cannot_run = tensorrt.can_build(), tensorrt.can_run()
     except MissingError as error:
         cannot_build = cannot_run = str(error)
 

@@ -12,7 +12,7 @@ _STYLES = {"ok": "green", "absent": "yellow", "fault": "bold red"}
 
 
 def doctor(json: Json = False) -> None:
-    """Name the driver, GPU and TensorRT, say whether they work together, and how to mend them."""
+    """Name the driver, GPU and TensorRT, say whether they work together, and how to fix them."""
     from trtgraft.doctor import examine
 
     findings = examine()

@@ -1,8 +1,7 @@
 """``trtgraft lower``."""
 
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,24 +10,19 @@ from trtgraft.cli.options import Model
 from trtgraft.destination import check_destination
 
 
-class Target(str, Enum):
-    onnxruntime = "onnxruntime"
-    tensorrt = "tensorrt"
-
-
 def lower(
     model: Model,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The standard model.")
     ],
     target: Annotated[
-        Target,
+        Literal["onnxruntime", "tensorrt"],
         typer.Option(help="For tensorrt, also rewrite what it would refuse or compute wrongly."),
-    ] = Target.onnxruntime,
+    ] = "onnxruntime",
 ) -> None:
-    """Write plugin nodes and foreign nodes in standard ONNX, which needs no trtgraft."""
+    """Write plugin nodes and third-party nodes in standard ONNX, which needs no trtgraft."""
     import onnx_patch
 
     check_destination(output, model)
-    onnx_patch.save(onnx_patch.lower(onnx_patch.load(model), target=target.value), output)
+    onnx_patch.save(onnx_patch.lower(onnx_patch.load(model), target=target), output)
     say(f"Wrote {output}")

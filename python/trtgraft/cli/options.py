@@ -1,34 +1,17 @@
-"""Arguments and options that several commands share."""
+"""The flags that become keywords of `build` and its like, in groups that commands share."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
 from trtgraft.errors import InputError
 
-
-class Device(str, Enum):
-    cuda = "cuda"
-    cpu = "cpu"
-
-
-class Plugins(str, Enum):
-    auto = "auto"
-    all = "all"
-    required = "required"
-    none = "none"
-
-
-_REWRITING = "Rewriting"
-_SHAPES = "Shapes"
-_BUILDER = "Builder"
-_INPUTS = "Inputs"
-
+Command = Callable[..., None]
+Device = Literal["cuda", "cpu"]
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
 ModelOrEngine = Annotated[
     Path, typer.Argument(metavar="MODEL_OR_ENGINE", help="An ONNX file or a TensorRT engine.")
@@ -41,218 +24,148 @@ AllowHostCode = Annotated[
         help="Open an engine built with --embed-plugins. This runs code from the file.",
     ),
 ]
-Keep = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--keep",
-        metavar="NAME",
-        help="A rule or a node to leave alone. May be repeated.",
-        rich_help_panel=_REWRITING,
-    ),
-]
-NoFuse = Annotated[
-    bool,
-    typer.Option(
-        "--no-fuse", help="Do not merge plugins with their neighbours.", rich_help_panel=_REWRITING
-    ),
-]
-LegacyHalfPixel = Annotated[
-    bool,
-    typer.Option(
-        "--legacy-half-pixel",
-        help="Read linear Upsample and Resize of opsets 9 and 10 as half-pixel, as PyTorch meant.",
-        rich_help_panel=_REWRITING,
-    ),
-]
-Nms = Annotated[
-    str | None,
-    typer.Option(
-        "--nms",
-        metavar="LAYOUT",
-        help="End a detector in NMS. Its outputs' layout is auto, yolov8, yolov8-obb, yolov5, "
-        "corners or centers. Settings may follow, as in auto,score=0.25,iou=0.45,max=100.",
-        rich_help_panel=_REWRITING,
-    ),
-]
 
 
-def _shapes_option(flag: str, help: str) -> Any:
-    return typer.Option(flag, metavar="SHAPES", help=help, rich_help_panel=_SHAPES)
+class Flag(NamedTuple):
+    """`usage` is the flag and its metavar. It sets `option`, if not the one of its own name."""
+
+    usage: str
+    kind: Any
+    help: str
+    convert: Callable[[Any], Any] = lambda value: value
+    option: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.usage.split()[0].removeprefix("--").replace("-", "_")
 
 
-MinShapes = Annotated[
-    list[str] | None,
-    _shapes_option(
-        "--min-shapes", "Smallest input shapes, as x:1x3x256x256,y:1x8. trtexec's flags work too."
-    ),
-]
-OptShapes = Annotated[list[str] | None, _shapes_option("--opt-shapes", "Usual shapes.")]
-MaxShapes = Annotated[list[str] | None, _shapes_option("--max-shapes", "Largest shapes.")]
+def _switch(usage: str, option: str, value: object, help: str) -> Flag:
+    return Flag(usage, bool, help, lambda given: value, option)
 
 
-def read_shapes(texts: list[str] | None) -> dict[str, Any]:
-    from trtgraft.building import parse_shapes
+def _shapes(usage: str, help: str) -> Flag:
+    def read(texts: list[str]) -> dict[str, Any]:
+        from trtgraft.building.profile import parse_shapes
 
-    return {name: shape for text in texts or () for name, shape in parse_shapes(text).items()}
+        return {name: shape for text in texts for name, shape in parse_shapes(text).items()}
 
-
-def _builder_option(flag: str, **settings: Any) -> Any:
-    return typer.Option(flag, rich_help_panel=_BUILDER, **settings)
-
-
-def _build_flags(
-    plugins: Annotated[
-        Plugins | None,
-        typer.Option(
-            metavar="POLICY",
-            help="Where to use plugins: where needed or faster (auto, the default), wherever one "
-            "applies (all), only where needed (required), or nowhere (none).",
-            rich_help_panel=_REWRITING,
-        ),
-    ] = None,
-    keep: Keep = None,
-    no_fuse: NoFuse = False,
-    legacy_half_pixel: LegacyHalfPixel = False,
-    nms: Nms = None,
-    min_shapes: MinShapes = None,
-    opt_shapes: OptShapes = None,
-    max_shapes: MaxShapes = None,
-    fp16: Annotated[bool, _builder_option("--fp16", help="Compute in float16.")] = False,
-    bf16: Annotated[bool, _builder_option("--bf16", help="Compute in bfloat16.")] = False,
-    fp32: Annotated[
-        list[str] | None,
-        _builder_option(
-            "--fp32",
-            metavar="NODE",
-            help="A node to keep in float32; * stands for any text. May be repeated.",
-        ),
-    ] = None,
-    barrier: Annotated[
-        list[str] | None,
-        _builder_option(
-            "--barrier",
-            metavar="TENSOR",
-            help="Stop TensorRT from fusing across this tensor. May be repeated.",
-        ),
-    ] = None,
-    no_tf32: Annotated[
-        bool, _builder_option("--no-tf32", help="Keep float32 products exact.")
-    ] = False,
-    optimization_level: Annotated[
-        int | None,
-        _builder_option(
-            "--optimization-level",
-            min=0,
-            max=5,
-            metavar="N",
-            help="Lower builds sooner; higher may run faster.",
-        ),
-    ] = None,
-    timing_cache: Annotated[
-        Path | None,
-        _builder_option(
-            "--timing-cache",
-            metavar="FILE",
-            help="Where layer timings are kept between builds, if not in your cache folder.",
-        ),
-    ] = None,
-    no_timing_cache: Annotated[
-        bool, _builder_option("--no-timing-cache", help="Time every layer afresh.")
-    ] = False,
-) -> dict[str, Any]:
-    """The flags that were given, as keywords of ``BuildOptions``."""
-    if fp16 and bf16:
-        raise InputError("choose one of --fp16 and --bf16")
-    if timing_cache and no_timing_cache:
-        raise InputError("choose one of --timing-cache and --no-timing-cache")
-
-    options = {
-        "plugins": plugins.value if plugins else None,
-        "keep": tuple(keep) if keep else None,
-        "fuse": False if no_fuse else None,
-        "legacy_half_pixel": legacy_half_pixel or None,
-        "nms": nms,
-        "min_shapes": read_shapes(min_shapes) or None,
-        "opt_shapes": read_shapes(opt_shapes) or None,
-        "max_shapes": read_shapes(max_shapes) or None,
-        "precision": "fp16" if fp16 else "bf16" if bf16 else None,
-        "fp32": tuple(fp32) if fp32 else None,
-        "barriers": tuple(barrier) if barrier else None,
-        "tf32": False if no_tf32 else None,
-        "optimization_level": optimization_level,
-        "timing_cache": timing_cache,
-    }
-    given = {name: value for name, value in options.items() if value is not None}
-    return {**given, "timing_cache": None} if no_timing_cache else given
+    return Flag(f"{usage} SHAPES", list[str], help, read)
 
 
-def _inputs_option(flag: str, **settings: Any) -> Any:
-    return typer.Option(flag, rich_help_panel=_INPUTS, **settings)
-
-
-def _input_flags(
-    inputs: Annotated[
-        list[str] | None,
-        _inputs_option(
-            "--inputs",
-            metavar="[NAME=]PATH",
-            help="An .npz file of arrays by input name, an .npy file, a picture, or a folder of "
-            "them. May be repeated.",
-        ),
-    ] = None,
-    mean: Annotated[
-        str | None,
-        _inputs_option("--mean", metavar="R,G,B", help="Subtract this from pictures."),
-    ] = None,
-    std: Annotated[
-        str | None, _inputs_option("--std", metavar="R,G,B", help="Then divide them by this.")
-    ] = None,
-    bgr: Annotated[
-        bool, _inputs_option("--bgr", help="The model takes blue first, as OpenCV reads pictures.")
-    ] = False,
-) -> dict[str, Any]:
-    """The flags as keywords of ``resolve_inputs``."""
-
-    def numbers(flag: str, text: str | None) -> list[float] | None:
+def _numbers(usage: str, help: str) -> Flag:
+    def read(text: str) -> list[float]:
         try:
-            return None if text is None else [float(number) for number in text.split(",")]
+            return [float(number) for number in text.split(",")]
         except ValueError:
-            raise InputError(f"{flag} takes numbers such as 0.5,0.5,0.5, not {text!r}") from None
+            raise InputError(f"{usage} takes numbers such as 0.5,0.5,0.5, not {text!r}") from None
 
-    return {
-        "inputs": inputs or None,
-        "mean": numbers("--mean", mean),
-        "std": numbers("--std", std),
-        "bgr": bgr,
-    }
+    return Flag(f"{usage} R,G,B", str, help, read)
 
 
-def with_build_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the builder's flags, which it receives as one ``options`` dictionary."""
-    return _with_flags(command, _build_flags, "options")
+_GROUPS = {
+    "Rewriting": (
+        Flag(
+            "--plugins POLICY",
+            Literal["auto", "all", "required", "none"],
+            "Where to use plugins: where needed or faster (auto, the default), wherever one "
+            "applies (all), only where needed (required), or nowhere (none).",
+        ),
+        Flag("--keep NAME", list[str], "A rule or a node to leave alone. May be repeated."),
+        _switch("--no-fuse", "fuse", False, "Do not merge plugins with their neighbours."),
+        Flag(
+            "--legacy-half-pixel",
+            bool,
+            "Read linear Upsample and Resize of opsets 9 and 10 as half-pixel, as PyTorch meant.",
+        ),
+        Flag(
+            "--nms LAYOUT",
+            str,
+            "End a detector in NMS. Its outputs' layout is auto, yolov8, yolov8-obb, yolov5, "
+            "corners or centers. Settings may follow, as in auto,score=0.25,iou=0.45,max=100.",
+        ),
+    ),
+    "Shapes": (
+        _shapes("--min-shapes", "Smallest input shapes, as x:1x3x256x256,y:1x8, like trtexec's."),
+        _shapes("--opt-shapes", "The shapes to optimise for."),
+        _shapes("--max-shapes", "Largest shapes."),
+    ),
+    "Builder": (
+        _switch("--fp16", "precision", "fp16", "Compute in float16."),
+        _switch("--bf16", "precision", "bf16", "Compute in bfloat16."),
+        Flag(
+            "--fp32 NODE", list[str], "A node to keep in float32; * is any text. May be repeated."
+        ),
+        Flag(
+            "--barrier TENSOR",
+            list[str],
+            "Stop TensorRT from fusing across this tensor. May be repeated.",
+            option="barriers",
+        ),
+        _switch("--no-tf32", "tf32", False, "Keep float32 products exact."),
+        Flag("--optimization-level N", int, "From 0, which builds soonest, to 5."),
+        Flag("--timing-cache FILE", Path, "Where layer timings are kept, if not in your cache."),
+        _switch("--no-timing-cache", "timing_cache", None, "Time every layer afresh."),
+    ),
+    "Inputs": (
+        Flag(
+            "--inputs [NAME=]PATH",
+            list[str],
+            "An .npz file of arrays by input name, an .npy file, a picture, or a folder of them. "
+            "May be repeated.",
+        ),
+        _numbers("--mean", "Subtract this from pictures."),
+        _numbers("--std", "Then divide them by this."),
+        Flag("--bgr", bool, "The model takes blue first, as OpenCV reads pictures."),
+    ),
+    "Checking": (
+        Flag(
+            "--check MODE",
+            Literal["warn", "require", "off"],
+            "Compare the engine with ONNX Runtime, and repair it if it is wrong. If it stays "
+            "wrong, say so (warn, the default) or write nothing and exit 1 (require).",
+        ),
+        Flag("--repair-seconds S", float, "How long to search for a repair: 1800, or 0 for none."),
+        Flag("--tune", bool, "Time every choice of plugins, and keep the fastest that is right."),
+    ),
+}
+BUILDING = ("Rewriting", "Shapes", "Builder", "Inputs")
 
 
-def with_input_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command --inputs and its companions, which it receives as one ``data`` dictionary."""
-    return _with_flags(command, _input_flags, "data")
+def takes(*groups: str) -> Callable[[Command], Command]:
+    """Gives a command these groups' flags. It receives those that were given as `options`."""
+    flags = {flag: group for group in groups for flag in _GROUPS[group]}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            given = {flag: arguments.pop(flag.name) for flag in flags}
+            command(**arguments, options=_collected(given))
+
+        own = inspect.signature(command, eval_str=True).parameters
+        listed = [each for each in own.values() if each.name != "options"]
+        listed += map(_parameter, flags, flags.values())
+        run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in listed]
+        )
+        return run
+
+    return decorate
 
 
-def _with_flags(
-    command: Callable[..., None], collect: Callable[..., dict[str, Any]], receiver: str
-) -> Callable[..., None]:
-    flags = inspect.signature(collect).parameters
-    own = inspect.signature(command, eval_str=True).parameters
-
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        collected = collect(**{name: arguments.pop(name) for name in flags})
-        command(**arguments, **{receiver: collected})
-
-    run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-            for parameter in (*own.values(), *flags.values())
-            if parameter.name != receiver
-        ]
+def _parameter(flag: Flag, group: str) -> inspect.Parameter:
+    spelling, _, metavar = flag.usage.partition(" ")
+    option = typer.Option(spelling, metavar=metavar or None, help=flag.help, rich_help_panel=group)
+    annotation = Annotated[flag.kind | None, option]  # type: ignore[name-defined]
+    return inspect.Parameter(
+        flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
-    return run
+
+
+def _collected(values: dict[Flag, Any]) -> dict[str, Any]:
+    setters: dict[str, Flag] = {}
+    for flag, value in values.items():
+        is_given = value is not None and value is not False and value != []
+        if is_given and (other := setters.setdefault(flag.option or flag.name, flag)) is not flag:
+            raise InputError(f"choose one of {other.usage.split()[0]} and {flag.usage.split()[0]}")
+    return {option: flag.convert(values[flag]) for option, flag in setters.items()}

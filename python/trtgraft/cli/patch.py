@@ -1,25 +1,18 @@
 """``trtgraft patch``."""
 
-from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from trtgraft.cli.console import plain, print_json, print_table, say, say_aside, table
 from trtgraft.cli.options import (
     Json,
-    Keep,
-    LegacyHalfPixel,
-    MaxShapes,
-    MinShapes,
     Model,
-    Nms,
-    NoFuse,
-    OptShapes,
-    read_shapes,
+    takes,
 )
 from trtgraft.destination import check_destination
+from trtgraft.errors import InputError
 
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -27,58 +20,27 @@ if TYPE_CHECKING:
     from onnx_patch import Entry, Report
 
 
-class Policy(str, Enum):
-    auto = "auto"
-    all = "all"
-    required = "required"
-
-
+@takes("Rewriting", "Shapes")
 def patch(
     model: Model,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The patched model.")
     ],
-    plugins: Annotated[
-        Policy,
-        typer.Option(
-            metavar="POLICY",
-            help="Where to use plugins: where needed or faster (auto), wherever one applies "
-            "(all), or only where needed (required).",
-            rich_help_panel="Rewriting",
-        ),
-    ] = Policy.auto,
-    keep: Keep = None,
-    no_fuse: NoFuse = False,
-    legacy_half_pixel: LegacyHalfPixel = False,
-    nms: Nms = None,
-    min_shapes: MinShapes = None,
-    opt_shapes: OptShapes = None,
-    max_shapes: MaxShapes = None,
+    options: dict[str, Any],
     json: Json = False,
 ) -> None:
     """Graft plugin nodes into a model, and say what was replaced and why."""
     import onnx_patch
     from onnx_patch.report import describe_obstacles
-    from trtgraft.building import BuildOptions, resolve_profile
+    from trtgraft.building.options import BuildOptions
+    from trtgraft.building.preparation import prepare
 
     check_destination(output, model)
-    loaded = onnx_patch.load(model)
-    sizes = BuildOptions(
-        min_shapes=read_shapes(min_shapes),
-        opt_shapes=read_shapes(opt_shapes),
-        max_shapes=read_shapes(max_shapes),
-    )
-    profile = resolve_profile(loaded, sizes) if sizes.has_shapes else None
-    result = onnx_patch.patch(
-        loaded if nms is None else onnx_patch.append_nms(loaded, nms, profile=profile),
-        plugins.value,
-        keep=keep or (),
-        fuse=not no_fuse,
-        legacy_half_pixel=legacy_half_pixel,
-        profile=profile,
-    )
+    if options.get("plugins") == "none":
+        raise InputError("patch grafts plugins. For a file with none, use `trtgraft lower`")
+    result = prepare(onnx_patch.load(model), BuildOptions(**options), None)
     onnx_patch.save(result.model, output)
-    warn_of_idle_keeps(keep or (), result.report)
+    warn_of_idle_keeps(result.report.unmatched)
     if json:
         print_json(result.report.to_dict())
     else:
@@ -93,11 +55,11 @@ def patch(
 def print_report(report: "Report") -> None:
     """One row for all the nodes that met the same fate for the same reason."""
     if not report.entries and not report.mends:
-        say("No node is a candidate for a plugin or a mend.")
+        say("No node is a candidate for a plugin or a workaround.")
         return
     groups: dict[tuple[str, str, str, str], list[Entry]] = {}
     for entry in (*report.mends, *report.entries):
-        fate = entry.plugin or ("mended" if entry.replaced else "kept")
+        fate = entry.plugin or ("rewritten" if entry.replaced else "kept")
         groups.setdefault((entry.op_type, entry.rule, fate, entry.reason), []).append(entry)
     rows = table("Node", "Operator", "Rule", "Now", "Why")
     for (op_type, rule, fate, reason), (first, *more) in groups.items():
@@ -107,18 +69,12 @@ def print_report(report: "Report") -> None:
     print_table(rows)
     replaced = sum(entry.replaced for entry in report.entries)
     if report.mends:
-        say(f"Mended {len({entry.node for entry in report.mends})} of the model's nodes.")
+        say(f"Rewrote {len({entry.node for entry in report.mends})} of the model's nodes.")
     if report.entries:
         say(f"Replaced {replaced} of {len(report.entries)} candidate nodes.")
 
 
-def warn_of_idle_keeps(keep: "Collection[str]", report: "Report") -> None:
+def warn_of_idle_keeps(unmatched: "Collection[str]") -> None:
     """A misspelt name would otherwise look like a node that makes no difference."""
-    for name in keep:
-        if not any(
-            name in (entry.node, entry.rule) or f"'{name}'" in entry.reason
-            for entry in report.entries
-        ):
-            say_aside(
-                f"warning: --keep {name} matches no candidate node and no rule in use", "yellow"
-            )
+    for name in unmatched:
+        say_aside(f"warning: --keep {name} matches no node and no rule", "yellow")

@@ -9,51 +9,52 @@ import typer
 from trtgraft.cli.console import progress, say, say_aside
 from trtgraft.cli.files import write_arrays
 from trtgraft.cli.options import (
+    BUILDING,
     AllowHostCode,
     Device,
     ModelOrEngine,
-    with_build_flags,
-    with_input_flags,
+    takes,
 )
 from trtgraft.destination import check_destination
 from trtgraft.errors import InputError
 
 
-@with_build_flags
-@with_input_flags
+@takes(*BUILDING)
 def run(
     model: ModelOrEngine,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT.npz", help="Arrays by output name.")
     ],
     options: dict[str, Any],
-    data: dict[str, Any],
-    device: Annotated[Device, typer.Option(help="An ONNX file also runs on cpu.")] = Device.cuda,
+    device: Annotated[Device, typer.Option(help="An ONNX file also runs on cpu.")] = "cuda",
     allow_host_code: AllowHostCode = False,
 ) -> None:
     """Run a model or an engine once, on --inputs, and write its outputs to an .npz file."""
     import onnx_patch
-    from trtgraft.building import BuildOptions
+    from trtgraft.api.session import Session
+    from trtgraft.building.options import BuildOptions
     from trtgraft.building.profile import format_shape
     from trtgraft.inputs import resolve_inputs
-    from trtgraft.runtime import Session, is_engine_file
+    from trtgraft.runtime import is_engine_file
 
-    if not data["inputs"]:
+    if not (inputs := options.pop("inputs", None)):
         raise InputError("give the inputs to run on with --inputs")
     with ExitStack() as stack:
         update = stack.enter_context(progress(f"Running {model.name}"))
 
         def open_session(source: Any, options: dict[str, Any]) -> Session:
             settings = {"allow_host_code": allow_host_code, "progress": update, **options}
-            return stack.enter_context(Session(source, device.value, **settings))
+            return stack.enter_context(Session(source, device, **settings))
 
         engine = open_session(model, options) if is_engine_file(model) else None
         source = engine.inputs if engine else onnx_patch.load(model)
-        given = resolve_inputs(source, BuildOptions(**options), **data, fill=False)
+        given = resolve_inputs(source, BuildOptions(**options), inputs, fill=False)
         if len(given.sets) > 1:
             raise InputError(f"run takes one set of inputs, and --inputs gives {len(given.sets)}")
         check_destination(output, model, *given.files)
-        outputs = (engine or open_session(source, vars(given.options))).run(given.usual)
+        outputs = (engine or open_session(source, vars(given.options) | {"check": "off"})).run(
+            given.usual
+        )
     for text in given.notes:
         say_aside(text, "yellow")
     write_arrays(output, outputs)

@@ -1,25 +1,18 @@
 """``trtgraft serve``."""
 
 import os
-from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from trtgraft.cli.console import show_log
-from trtgraft.cli.options import AllowHostCode, Device, with_build_flags
+from trtgraft.cli.options import AllowHostCode, Device, takes
 from trtgraft.errors import InputError, MissingError
-from trtgraft.serving.settings import Settings
+from trtgraft.serving.settings import Batching, Settings
 
 _TOKEN_VARIABLE = "TRTGRAFT_TOKEN"
 _EXTRA_MODULES = ("aiohttp", "orjson", "prometheus_client", "uvloop")
-
-
-class Batching(str, Enum):
-    auto = "auto"
-    on = "on"
-    off = "off"
 
 
 BatchingOption = Annotated[
@@ -35,7 +28,7 @@ MaxBatch = Annotated[
 ]
 
 
-@with_build_flags
+@takes("Rewriting", "Shapes", "Builder")
 def serve(
     models: Annotated[
         list[Path],
@@ -45,7 +38,7 @@ def serve(
         ),
     ],
     options: dict[str, Any],
-    device: Annotated[Device, typer.Option(help="Where the models run.")] = Device.cuda,
+    device: Annotated[Device, typer.Option(help="Where the models run.")] = "cuda",
     host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="0 takes a free port.")
@@ -57,7 +50,7 @@ def serve(
     contexts: Annotated[
         int, typer.Option(min=1, max=64, help="Execution contexts for each model.")
     ] = Settings.contexts,
-    batching: BatchingOption = Batching.auto,
+    batching: BatchingOption = "auto",
     max_batch: MaxBatch = None,
     max_queue: Annotated[
         int, typer.Option(min=1, help="Requests that a model holds before it answers 429.")
@@ -86,9 +79,9 @@ def serve(
     settings = Settings(
         host=host,
         port=port,
-        device=device.value,
+        device=device,
         contexts=contexts,
-        batching=batching.value,
+        batching=batching,
         max_batch=max_batch,
         max_queue=max_queue,
         max_body_bytes=max_body_mib << 20,
@@ -97,6 +90,6 @@ def serve(
     )
     show_log("trtgraft.serve", "trtgraft.build")
 
-    server = Server(openers(models, device.value, options, allow_host_code), settings)
+    server = Server(openers(models, device, options, allow_host_code), settings)
     print(f"http://{server.address}", flush=True)
     server.run_as_process()

@@ -21,7 +21,7 @@ _SHAPE_FLAGS = ("--min-shapes", "--opt-shapes", "--max-shapes")
 _BRACKETED_SHAPE = re.compile(r"[^-].*:\[[\d, ]*\]")
 
 
-def respell(arguments: Sequence[str]) -> list[str]:
+def rewrite(arguments: Sequence[str]) -> list[str]:
     """The same arguments in trtgraft's own spelling."""
     ours: list[str] = []
     for index, argument in enumerate(arguments):

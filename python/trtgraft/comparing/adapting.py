@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import onnx
 from onnx import version_converter
 
+from onnx_patch import ModelError
 from onnx_patch.catalogue import import_graph
 from onnx_patch.graph.exporting import export_model
+from onnx_patch.graph.protos import all_nodes, attributes, is_plugin, opset
+from onnx_patch.onnx_runtime import clamp_versions
 from onnx_patch.passes.lower import lower_graph
-from onnx_patch.passes.mend import mend_operator
-from trtgraft.building.graphs import all_nodes, attributes, is_plugin, opset
-from trtgraft.building.onnx_runtime import clamp_versions
-from trtgraft.errors import InputError
+from onnx_patch.passes.workarounds import rewrite_operator
 from trtgraft.runtime.element_types import narrow_float64
 
 _NODES_NAMED = 3
@@ -37,14 +37,15 @@ def adaptations(model: onnx.ModelProto) -> Iterator[Adaptation]:
     inner = list(all_nodes(model.graph))[len(model.graph.node) :]
     inner += [node for function in model.functions for node in function.node]
     if not any(is_plugin(node) or _may_be_misread(node) for node in (*model.graph.node, *inner)):
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(ModelError):
             yield Adaptation(_clamped(_copy(model)))
             if (narrowed := _finished(_copy(model), ())).notes:
                 yield narrowed
     graph = import_graph(model)
     if any(map(_pads_without_dilation, (*model.graph.node, *inner))):
-        mend_operator(graph, "MaxPool")
-    lowered = export_model(lower_graph(graph, "onnxruntime", partly=True))
+        rewrite_operator(graph, "MaxPool")
+    lower_graph(graph, for_tensorrt=False, partly=True)
+    lowered = export_model(graph)
     if ours := [node for node in all_nodes(lowered.graph) if is_plugin(node)]:
         note = (
             f"No standard operator computes {_named(ours)}. There the reference is trtgraft's own "
@@ -55,7 +56,7 @@ def adaptations(model: onnx.ModelProto) -> Iterator[Adaptation]:
     own = _at_opset(model, opset(lowered))
     if own is not None and not any(map(_may_be_misread, inner)):
         spliced, replaced = _splice(own, lowered)
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(ModelError):
             yield _finished(spliced, _told(replaced, "in other standard nodes"))
     note = (
         "The reference is trtgraft's lowered copy of the model, so it shares any fault in folding."

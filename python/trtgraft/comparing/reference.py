@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import onnx
-from polygraphy.backend.onnxrt import OnnxrtRunner
+import onnxruntime
 from polygraphy.comparator import Comparator, IterationResult, RunResults
 from polygraphy.logger import G_LOGGER
 
 from onnx_patch import ModelError
-from trtgraft.building.graphs import all_nodes, is_plugin
-from trtgraft.building.onnx_runtime import open_onnxruntime
+from onnx_patch.graph.protos import all_nodes, is_plugin
+from onnx_patch.onnx_runtime import open_onnxruntime
 from trtgraft.comparing.adapting import Adaptation, adaptations, producers_of
 from trtgraft.comparing.checks import Array, Check
 from trtgraft.comparing.kinds import Rules
@@ -34,8 +34,13 @@ class _Runner:
     """One form of the model on ONNX Runtime, with `names` and their evidence as its outputs."""
 
     def __init__(
-        self, original: onnx.ModelProto, adaptation: Adaptation, tensors: Collection[str] | None
+        self,
+        original: onnx.ModelProto,
+        adaptation: Adaptation,
+        tensors: Collection[str] | None,
+        control: Any,
     ) -> None:
+        self._control = control
         self.model, self.notes = adaptation.model, adaptation.notes
         outputs = [output.name for output in self.model.graph.output]
         producers = producers_of(self.model)
@@ -44,27 +49,22 @@ class _Runner:
         self.rules = Rules(producers, self.names, Detections(original, known, self.names))
         wanted = self.rules.evidence.union(self.names).difference(outputs)
         self.model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(wanted))
-        self._sessions = {0.0: _open(self.model)}
+        self._sessions = {0.0: _open(self.model, control)}
 
     def run(self, feeds: Feeds, rounding: float = 0.0) -> dict[str, Array]:
         if rounding not in self._sessions:
-            self._sessions[rounding] = _open(with_rounding(self.model, rounding))
+            self._sessions[rounding] = _open(with_rounding(self.model, rounding), self._control)
         return self._sessions[rounding](feeds)
 
 
-def _open(model: onnx.ModelProto) -> Callable[[Feeds], dict[str, Array]]:
+def _open(model: onnx.ModelProto, control: Any) -> Callable[[Feeds], dict[str, Array]]:
     """Only what has no standard form is a plugin node."""
     names = [output.name for output in model.graph.output]
     if any(map(is_plugin, all_nodes(model.graph))):
         program = Program(model.graph, model)
         return lambda feeds: dict(zip(names, program.run(feeds), strict=True))
     session = open_onnxruntime(model)
-
-    def run(feeds: Feeds) -> dict[str, Array]:
-        with OnnxrtRunner(session) as runner:
-            return dict(runner.infer(feeds, check_inputs=False))
-
-    return run
+    return lambda feeds: dict(zip(names, session.run(names, dict(feeds), control), strict=True))
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,10 @@ class Expectation:
         """What was changed in the model for ONNX Runtime."""
         return self._runner.notes
 
-    def only(self, names: Collection[str]) -> "Expectation":
-        return replace(self, outputs={n: a for n, a in self.outputs.items() if n in names})
+    @property
+    def size(self) -> int:
+        """Bytes of the outputs and of the evidence for judging them."""
+        return sum(getattr(array, "nbytes", 0) for array in self._results.values())
 
     def check(self, session: Runs, tolerance: Tolerance) -> tuple[Check, ...]:
         """The first failure costs a few more runs of the reference, with simulated rounding."""
@@ -92,19 +94,18 @@ class Expectation:
         yardstick = self._yardsticks.setdefault(
             tolerance, Yardstick(runner.rules, runner.names, self._results, rerun, tolerance)
         )
-        checks: dict[str, Check] = {}
 
         def judge(expected: IterationResult, actual: IterationResult) -> dict[str, Check]:
-            checks.update(yardstick.check(list(expected.keys()), dict(actual.items())))
-            return checks
+            return yardstick.check(list(expected.keys()), dict(actual.items()))
 
         # Polygraphy logs to standard output, where the result goes.
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
             results = RunResults()
             results.append(("onnxruntime", [IterationResult(self.outputs)]))
             results.append(("trtgraft", [IterationResult(session.run(self.feeds))]))
-            Comparator.compare_accuracy(results, compare_func=judge)
-        return tuple(checks.values())
+            (accuracy,) = Comparator.compare_accuracy(results, compare_func=judge)
+        (verdicts,) = accuracy["onnxruntime", "trtgraft"]
+        return tuple(verdicts.values())
 
 
 class Reference:
@@ -112,7 +113,12 @@ class Reference:
 
     def __init__(self, model: onnx.ModelProto, tensors: Collection[str] | None = None) -> None:
         self._model, self._forms, self._tensors = model, adaptations(model), tensors
+        self._control = onnxruntime.RunOptions()
         self._runner = self._open_next("load the model", None)
+
+    def stop(self) -> None:
+        """Makes a run on another thread fail before its next node."""
+        self._control.terminate = True
 
     def expect(self, feeds: Feeds) -> Expectation:
         while True:
@@ -127,9 +133,9 @@ class Reference:
 
     def _open_next(self, task: str, failure: Exception | None) -> _Runner:
         try:
-            for form in self._forms:
+            for form in () if self._control.terminate else self._forms:
                 try:
-                    return _Runner(self._model, form, self._tensors)
+                    return _Runner(self._model, form, self._tensors, self._control)
                 except Exception as error:
                     failure = error
         except ModelError as error:

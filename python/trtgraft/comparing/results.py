@@ -64,6 +64,8 @@ class Comparison:
     cases: tuple[Case, ...]
     culprit: Culprit | None
     notes: tuple[str, ...] = ()
+    unmatched: tuple[str, ...] = ()
+    """The names in `keep` that are neither a rule nor a node."""
 
     @property
     def outcome(self) -> Outcome:

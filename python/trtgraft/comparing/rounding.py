@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_patch
-from trtgraft.building.graphs import STANDARD_DOMAINS, attributes
+from onnx_patch.graph.protos import STANDARD_DOMAINS, attributes
 from trtgraft.comparing.tolerances import sums_products
 from trtgraft.runtime.element_types import element_types
 

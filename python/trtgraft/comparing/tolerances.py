@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from trtgraft.building.graphs import all_nodes
+from onnx_patch.graph.protos import all_nodes
 from trtgraft.comparing.checks import excess_of
 from trtgraft.errors import InputError
 

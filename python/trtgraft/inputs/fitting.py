@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from trtgraft.building.graphs import Dimension
+from onnx_patch.graph.protos import Dimension
+from trtgraft.building.options import PerChannel
 from trtgraft.building.profile import fits, format_shape
 from trtgraft.errors import InputError
 from trtgraft.inputs.files import Sample
 from trtgraft.runtime.specs import TensorSpec
 
 Array = NDArray[Any]
-PerChannel = float | Sequence[float] | None
 
 _MODES: dict[Dimension, str] = {1: "L", 3: "RGB"}
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx
 
+from onnx_patch.graph.protos import fed_inputs
 from trtgraft._library import MAX_RANK
-from trtgraft.building import BuildOptions
-from trtgraft.building.graphs import fed_inputs
+from trtgraft.building.options import BuildOptions
 from trtgraft.building.profile import (
     LARGEST_EXTENT,
     Profile,
@@ -22,7 +22,7 @@ from trtgraft.building.profile import (
 )
 from trtgraft.errors import InputError
 from trtgraft.inputs.files import Sample, files_in, is_archive, read_archive, read_sample
-from trtgraft.inputs.fitting import Colours, Fitter, PerChannel, could_take
+from trtgraft.inputs.fitting import Colours, Fitter, could_take
 from trtgraft.inputs.noise import Feeds, noise_sets, shapes_of
 from trtgraft.runtime.specs import TensorSpec, host_array, in_order, spec_of
 
@@ -56,24 +56,26 @@ def resolve_inputs(
     options: BuildOptions,
     inputs: InputSource = None,
     *,
-    mean: PerChannel = None,
-    std: PerChannel = None,
-    bgr: bool = False,
     fill: bool = True,
+    timed: bool = False,
 ) -> Inputs:
     """The sets for a model, or for an engine's inputs. With no `inputs` they are noise.
 
     A mapping or an .npz file is one set, taken as it is. Pictures and .npy files are fitted, and
     with `fill` an input that gets none of them gets noise. The shapes become the model's profile
-    if `options` has none.
+    if `options` has none. No noise is made that neither a check nor a timing would read.
     """
+    if inputs is None and options.check == "off" and not options.tune and not timed:
+        return Inputs({}, options)
     specs, values = _specs(model, options, inputs is None)
-    colours = Colours(mean, std, bgr)
+    colours = Colours(options.mean, options.std, options.bgr)
     reading = _Reading(specs, colours)
     for item in _items(inputs):
         reading.add(item)
     given = [*reading.whole, *reading.fitted_sets(values, fill)]
-    if (colours.normalises or bgr) and not any(f.saw_pictures for f in reading.fitters.values()):
+    if (colours.normalises or colours.bgr) and not any(
+        f.saw_pictures for f in reading.fitters.values()
+    ):
         raise InputError("--mean, --std and --bgr apply to pictures, and --inputs gives none.")
     if inputs is None:
         return Inputs(noise_sets(specs, values), options)
@@ -86,11 +88,11 @@ def resolve_inputs(
         except InputError as error:
             raise (InputError(f"{name}: {error}") if len(given) > 1 else error) from None
     if isinstance(model, onnx.ModelProto) and not options.has_shapes:
-        options = _admitting(options, [profile_of(model, feeds) for feeds in sets.values()])
+        options = _admitting(options, [_profile_of(model, feeds) for feeds in sets.values()])
     return Inputs(sets, options, tuple(reading.notes), tuple(reading.files))
 
 
-def profile_of(model: onnx.ModelProto, feeds: Feeds) -> dict[str, Shape]:
+def _profile_of(model: onnx.ModelProto, feeds: Feeds) -> dict[str, Shape]:
     """The shape flags that admit `feeds`. Integers that may be a shape give their values."""
     shapes = shapes_of(feeds)
     for value in fed_inputs(model.graph):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from trtgraft.building.graphs import declared_dtype, declared_shape
+from onnx_patch.graph.protos import declared_dtype, declared_shape
 
 # Runs the subgraph in the named attribute on the given arguments.
 RunBody = Callable[[str, Sequence[Any]], list[Any]]

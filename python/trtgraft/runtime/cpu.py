@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from onnx_patch import PatchResult
 from onnx_patch.graph.profile import NAMELESS_AXES
+from onnx_patch.graph.protos import fed_inputs
 from trtgraft import cuda
-from trtgraft.building.graphs import fed_inputs
 from trtgraft.building.metadata import recorded_options
-from trtgraft.building.preparation import Preparation
+from trtgraft.building.options import BuildOptions
 from trtgraft.errors import InputError
 from trtgraft.runtime.interpreter import Program
 from trtgraft.runtime.specs import host_array, spec_of
@@ -20,13 +21,12 @@ from trtgraft.runtime.specs import host_array, spec_of
 class CpuRunner:
     """Holds no state between runs, so one serves every fork."""
 
-    def __init__(self, prepared: Preparation) -> None:
-        model, options = prepared.original, prepared.options
+    def __init__(self, prepared: PatchResult, options: BuildOptions) -> None:
         if options.precision == "bf16":
             raise InputError("ONNX Runtime has no bf16 arithmetic on the CPU. Use fp32 or fp16.")
         patched = prepared.model
         self.inputs = tuple(
-            spec_of(v, prepared.profile.get(v.name)) for v in fed_inputs(model.graph)
+            spec_of(v, prepared.profile.get(v.name)) for v in fed_inputs(patched.graph)
         )
         self.built_with: dict[str, Any] | None = recorded_options(options)
         self.outputs = tuple(spec_of(value) for value in patched.graph.output)

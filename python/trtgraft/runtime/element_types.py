@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from trtgraft.building.graphs import STANDARD_DOMAINS, all_graphs, opset
+from onnx_patch.graph.protos import STANDARD_DOMAINS, all_graphs, opset
 
 
 def element_types(model: onnx.ModelProto) -> dict[str, int]:

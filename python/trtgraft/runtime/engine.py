@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from onnx_patch.tensorrt.respellings.passed_inputs import name_in_model
+from onnx_patch.tensorrt.rewrites.passed_inputs import name_in_model
 from trtgraft import cuda
 from trtgraft.building.metadata import EngineMetadata, read_metadata
 from trtgraft.cuda.context import capture_lock
 from trtgraft.errors import InputError, MissingError
-from trtgraft.hosts import Host, find_host, load_plugins
 from trtgraft.runtime.specs import TensorSpec
+from trtgraft.tensorrt import TensorRT, find_tensorrt, load_plugins
 
 _DTYPES: dict[str, Any] = {
     "FLOAT": np.float32,
@@ -29,6 +31,9 @@ _DTYPES: dict[str, Any] = {
     "INT64": np.int64,
     "BOOL": np.bool_,
 }
+# A plan starts with a letter that differs by version, and then these.
+_PLAN_MAGIC = b"trt"
+_PLAN_SUFFIXES = (".engine", ".plan", ".trt")
 # The header of a 64-bit shared library for x86-64 or AArch64. Kernels are ELF too, for no CPU.
 _HOST_LIBRARY = re.compile(rb"\x7fELF\x02\x01\x01.{9}\x03\x00[\x3e\xb7]\x00", re.DOTALL)
 
@@ -42,6 +47,20 @@ class Port:
     on_host: bool
 
 
+def is_engine_file(path: str | os.PathLike[str]) -> bool:
+    """Whether a file is a TensorRT engine rather than an ONNX model."""
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(4)[1:] == _PLAN_MAGIC or Path(path).suffix in _PLAN_SUFFIXES
+    except OSError as error:
+        raise InputError(f"Cannot read {os.fspath(path)}: {error.strerror}.") from error
+
+
+def refuse_other_files(plan: bytes, label: str) -> None:
+    if plan[1:4] != _PLAN_MAGIC:
+        raise InputError(f"Cannot open {label}: it does not start as a TensorRT engine does.")
+
+
 def holds_host_code(plan: bytes) -> bool:
     return _HOST_LIBRARY.search(plan) is not None
 
@@ -53,24 +72,24 @@ class Engine:
         if not allow_host_code and holds_host_code(plan):
             raise InputError(
                 f"{label} holds a library that runs when the engine is opened. If you trust it, "
-                "pass allow_host_code=True (--allow-host-code)."
+                "pass allow_host_code=True (--allow-tensorrt-code)."
             )
-        self.host = runnable_host()
+        self.tensorrt = runnable_tensorrt()
         self.context = cuda.current_context()
         load_plugins()
-        trt = self.host.module
+        trt = self.tensorrt.module
         started = time.monotonic()
         with self.context, capture_lock:
-            runtime = trt.Runtime(self.host.log.logger)
+            runtime = trt.Runtime(self.tensorrt.log.logger)
             runtime.engine_host_code_allowed = allow_host_code
-            if self.host.kind == "tensorrt":
-                trt.init_libnvinfer_plugins(self.host.log.logger, "")
+            if self.tensorrt.kind == "tensorrt":
+                trt.init_libnvinfer_plugins(self.tensorrt.log.logger, "")
             self.native = runtime.deserialize_cuda_engine(plan)
         if self.native is None:
             raise InputError(
-                f"{self.host} on the {cuda.device_info().name} cannot open {label}. An engine "
+                f"{self.tensorrt} on the {cuda.device_info().name} cannot open {label}. An engine "
                 "must be whole, and built by this TensorRT version for this kind of GPU: build it "
-                f"again from its ONNX model.\n{self.host.log.errors_since(started)}"
+                f"again from its ONNX model.\n{self.tensorrt.log.errors_since(started)}"
             )
         metadata = read_metadata(self.native.name)
         self.built_with = metadata.options
@@ -86,10 +105,10 @@ class Engine:
     def create_context(self, scratch: cuda.DeviceMemory) -> Any:
         """An execution context that works in `scratch`, or None if the engine allows no more."""
         with capture_lock:
-            if self.host.is_8_6:
+            if self.tensorrt.release.is_8_6:
                 context = self.native.create_execution_context_without_device_memory()
             else:
-                strategy = self.host.module.ExecutionContextAllocationStrategy.USER_MANAGED
+                strategy = self.tensorrt.module.ExecutionContextAllocationStrategy.USER_MANAGED
                 context = self.native.create_execution_context(strategy)
         # Unless 8.6 was told to share profiles, only the first context of an engine gets one.
         if context is None or context.active_optimization_profile < 0:
@@ -101,7 +120,7 @@ class Engine:
         return context
 
     def _port(self, name: str, metadata: EngineMetadata, *, is_input: bool) -> Port:
-        engine, trt = self.native, self.host.module
+        engine, trt = self.native, self.tensorrt.module
         kind = engine.get_tensor_dtype(name).name
         if kind not in _DTYPES:
             raise InputError(f"The engine's {name!r} is {kind}, which a Session cannot hold.")
@@ -112,7 +131,7 @@ class Engine:
             extents = tuple(engine.get_tensor_shape(name))
         except ValueError:
             raise InputError(
-                f"{self.host} cannot tell the shape of the engine's {name!r}."
+                f"{self.tensorrt} cannot tell the shape of the engine's {name!r}."
             ) from None
         declared = metadata.shapes.get(name_in_model(name), ())
         names = declared if len(declared) == len(extents) else (None,) * len(extents)
@@ -130,11 +149,11 @@ class Engine:
         return Port(spec, stored, engine.get_tensor_location(name) == trt.TensorLocation.HOST)
 
 
-def runnable_host() -> Host:
-    host = find_host()
-    if reason := host.can_run():
+def runnable_tensorrt() -> TensorRT:
+    tensorrt = find_tensorrt()
+    if reason := tensorrt.can_run():
         raise MissingError(
-            f"{host} cannot run an engine here: {reason}. "
+            f"{tensorrt} cannot run an engine here: {reason}. "
             'An ONNX model runs without a GPU with device="cpu" (--device cpu).'
         )
-    return host
+    return tensorrt

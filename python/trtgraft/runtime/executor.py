@@ -67,7 +67,7 @@ class Executor:
             raise TrtgraftError(
                 "The engine gives no further execution context. On TensorRT 8.6, build it with "
                 "trtgraft or with trtexec --preview=+profileSharing0806.\n"
-                + engine.host.log.errors_since(started)
+                + engine.tensorrt.log.errors_since(started)
             )
 
     @property
@@ -87,12 +87,12 @@ class Executor:
             found = [tuple(context.get_tensor_shape(p.spec.name)) for p in self._engine.outputs]
         except (RuntimeError, ValueError):
             accepted = False
-        if not accepted or self._engine.host.log.failed_since(started):
+        if not accepted or self._engine.tensorrt.log.failed_since(started):
             given = ", ".join(
                 f"{port.spec.name!r} {format_shape(shape)}"
                 for port, shape in zip(self._engine.inputs, shapes, strict=True)
             )
-            reason = self._engine.host.log.errors_since(started)
+            reason = self._engine.tensorrt.log.errors_since(started)
             raise InputError(f"The model cannot take the shapes {given}:\n{reason}")
         # On TensorRT 8.6, a context that has run reports that run's shape for such an output.
         self._late_outputs.update(i for i, shape in enumerate(found) if min(shape, default=0) < 0)
@@ -122,7 +122,7 @@ class Executor:
         """Each layer's mean time. A context cannot lose its profiler, so this one is dropped."""
         totals: dict[str, float] = {}
 
-        class Profiler(self._engine.host.module.IProfiler):  # type: ignore[misc, name-defined]
+        class Profiler(self._engine.tensorrt.module.IProfiler):  # type: ignore[misc, name-defined]
             def report_layer_time(self, name: str, milliseconds: float) -> None:
                 totals[name] = totals.get(name, 0.0) + milliseconds
 
@@ -171,8 +171,8 @@ class Executor:
         if not (bound and context.execute_async_v3(stream)):
             # If the device has failed for good, this raises the error that says so.
             synchronize(stream)
-            reason = engine.host.log.errors_since(started)
-            raise CudaError(f"{engine.host} could not run the engine:\n{reason}", fatal=False)
+            reason = engine.tensorrt.log.errors_since(started)
+            raise CudaError(f"{engine.tensorrt} could not run the engine:\n{reason}", fatal=False)
         return context
 
     def _capture(self, call: Call, context: Any, running_on: int) -> None:
@@ -192,7 +192,7 @@ class Executor:
 
 
 def _output_allocator(engine: Engine, late: LateOutputs) -> object:
-    class Allocator(engine.host.module.IOutputAllocator):  # type: ignore[misc, name-defined]
+    class Allocator(engine.tensorrt.module.IOutputAllocator):  # type: ignore[misc, name-defined]
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
             if name not in late.memory or late.memory[name].size < size:
                 late.memory[name] = cuda.DeviceMemory(size)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_patch.tensorrt.respellings.passed_inputs import name_in_model
+from onnx_patch.tensorrt.rewrites.passed_inputs import name_in_model
 from trtgraft import cuda
 from trtgraft._operator import TensorView
 from trtgraft.building.profile import Shape
@@ -256,7 +256,7 @@ class GpuRunner:
         memory = late.memory[name]
         if min(shape, default=0) < 0 or math.prod(shape) * port.stored.itemsize > memory.size:
             raise TrtgraftError(
-                f"{self.engine.host} reported the shape {shape} for output {name!r}, which "
+                f"{self.engine.tensorrt} reported the shape {shape} for output {name!r}, which "
                 f"depends on the data, but asked for only {memory.size} bytes."
             )
         view = TensorView(memory.pointer, port.stored, shape, dense_strides(shape))

@@ -12,18 +12,19 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from trtgraft.building.graphs import (
+import onnx_patch
+from onnx_patch.graph.protos import (
     STANDARD_DOMAINS,
     all_nodes,
     attributes,
     is_plugin,
     subgraphs,
 )
-from trtgraft.building.onnx_runtime import clamp_versions, open_onnxruntime
+from onnx_patch.onnx_runtime import clamp_versions, open_onnxruntime
 from trtgraft.errors import InputError
 from trtgraft.ops._call import call
 from trtgraft.runtime.control_flow import CONTROL_FLOW
-from trtgraft.runtime.reference import reference_model
+from trtgraft.runtime.element_types import narrow_float64
 
 Values = dict[str, Any]
 
@@ -225,3 +226,11 @@ def free_names(nodes: Iterable[onnx.NodeProto], results: Iterable[str] = ()) -> 
             inner = free_names(graph.node, (value.name for value in graph.output))
             read.update((name, None) for name in inner if name not in local)
     return [name for name in read if name not in written]
+
+
+def reference_model(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that ONNX Runtime loads: what it lacks is lowered, and versions it lacks are too."""
+    lowered = onnx_patch.lower(model)
+    clamp_versions(lowered)
+    narrow_float64(lowered)
+    return lowered

@@ -5,80 +5,40 @@ from __future__ import annotations
 import atexit
 import copy
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from onnx_patch import Report
+from onnx_patch import PatchResult, Report
 from trtgraft import cuda
-from trtgraft.building import BuildOptions, Progress, build_bytes
-from trtgraft.building.graphs import ModelSource, as_model
-from trtgraft.building.preparation import Preparation, prepare
+from trtgraft.building.options import BuildOptions
 from trtgraft.errors import InputError
 from trtgraft.runtime.cpu import CpuRunner
-from trtgraft.runtime.engine import Engine, runnable_host
+from trtgraft.runtime.engine import Engine
 from trtgraft.runtime.gpu import GpuRunner
 from trtgraft.runtime.specs import TensorSpec, in_order
 
-# A plan starts with a letter that differs by host, and then these.
-_PLAN_MAGIC = b"trt"
-_PLAN_SUFFIXES = (".engine", ".plan", ".trt")
 _SECONDS_TO_WAIT_AT_EXIT = 5.0
+_Self = TypeVar("_Self", bound="BaseSession")
 
 
-def is_engine_file(path: str | os.PathLike[str]) -> bool:
-    """Whether a file is a TensorRT engine rather than an ONNX model."""
-    try:
-        with Path(path).open("rb") as file:
-            return file.read(4)[1:] == _PLAN_MAGIC or Path(path).suffix in _PLAN_SUFFIXES
-    except OSError as error:
-        raise InputError(f"Cannot read {os.fspath(path)}: {error.strerror}.") from error
+class BaseSession:
+    """An engine, or a prepared model on the CPU path. `trtgraft.Session` can also build one."""
 
-
-class Session:
-    """Runs an ONNX model, or an engine given as a path or as bytes.
-
-    On "cuda" a model is built first, with the keywords of BuildOptions. On "cpu" plugin nodes
-    run on the library's CPU path and all other nodes on ONNX Runtime. Calls from several threads
-    take turns: give each thread a `fork()` to overlap them.
-    """
-
-    def __init__(
-        self,
-        source: ModelSource | Preparation | bytes,
-        device: str = "cuda",
-        *,
-        allow_host_code: bool = False,
-        progress: Progress | None = None,
-        **options: Any,
-    ) -> None:
-        if device not in ("cuda", "cpu"):
-            raise InputError(f"device must be 'cuda' or 'cpu', not {device!r}.")
-        chosen = BuildOptions.from_keywords(options)
-        self.device = device
-        self.report: Report | None = None
+    def __init__(self, runner: CpuRunner | GpuRunner, report: Report | None = None) -> None:
+        self.device = "cuda" if isinstance(runner, GpuRunner) else "cpu"
+        self.report = report
         """What was replaced and why. None for an engine that was built earlier."""
-        if isinstance(source, bytes | bytearray | memoryview):
-            self._adopt(_open_plan(bytes(source), "the engine", device, chosen, allow_host_code))
-        elif isinstance(source, str | os.PathLike) and is_engine_file(source):
-            plan, label = Path(source).read_bytes(), os.fspath(source)
-            self._adopt(_open_plan(plan, label, device, chosen, allow_host_code))
-        elif isinstance(source, Preparation) or device == "cpu":
-            prepared = (
-                source
-                if isinstance(source, Preparation)
-                else prepare(as_model(source), chosen, None)
-            )
-            self.report = prepared.report
-            self._adopt(CpuRunner(prepared))
-        else:
-            model = as_model(source)
-            runnable_host()
-            plan, self.report, _ = build_bytes(model, chosen, progress)
-            self._adopt(GpuRunner(Engine(plan, "the new engine", chosen.embed_plugins)))
+        self._adopt(runner)
+
+    @staticmethod
+    def on_gpu(plan: bytes, label: str, allow_host_code: bool = False) -> BaseSession:
+        return BaseSession(GpuRunner(Engine(plan, label, allow_host_code)))
+
+    @staticmethod
+    def on_cpu(prepared: PatchResult, options: BuildOptions) -> BaseSession:
+        return BaseSession(CpuRunner(prepared, options), prepared.report)
 
     def _adopt(self, runner: CpuRunner | GpuRunner) -> None:
         self._runner: CpuRunner | GpuRunner | None = runner
@@ -99,7 +59,7 @@ class Session:
         with self._lock:
             return self._open().run(values, stream)
 
-    def fork(self) -> Session:
+    def fork(self: _Self) -> _Self:
         """Another session on the same weights, with its own stream and buffers."""
         with self._lock:
             twin = copy.copy(self)
@@ -129,7 +89,7 @@ class Session:
             if runner is not None:
                 runner.close()
 
-    def __enter__(self) -> Session:
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -151,23 +111,10 @@ class Session:
         return runner
 
 
-def _open_plan(
-    plan: bytes, label: str, device: str, options: BuildOptions, allow_host_code: bool
-) -> GpuRunner:
-    if plan[1:4] != _PLAN_MAGIC:
-        raise InputError(f"Cannot open {label}: it does not start as a TensorRT engine does.")
-    if device == "cpu":
-        raise InputError(f"Cannot run {label} on the CPU: only ONNX models run there.")
-    defaults = BuildOptions()
-    if changed := [name for name, value in vars(options).items() if value != vars(defaults)[name]]:
-        raise InputError(f"{changed[0]} applies to an ONNX model, and {label} is already built.")
-    return GpuRunner(Engine(plan, label, allow_host_code))
-
-
 @functools.cache
-def _closed_at_exit(context: cuda.Context) -> weakref.WeakSet[Session]:
+def _closed_at_exit(context: cuda.Context) -> weakref.WeakSet[BaseSession]:
     """Sessions must close before pycuda.autoinit's earlier exit handler destroys their context."""
-    sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+    sessions: weakref.WeakSet[BaseSession] = weakref.WeakSet()
 
     @atexit.register
     def close_all() -> None:

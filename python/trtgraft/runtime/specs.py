@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from trtgraft.building.graphs import Dimension, declared_dtype, declared_shape
+from onnx_patch.graph.protos import Dimension, declared_dtype, declared_shape
 from trtgraft.building.profile import Shape, fits, format_shape
 from trtgraft.errors import InputError
 

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from trtgraft.errors import CudaError, InputError
-from trtgraft.runtime import Session
+from trtgraft.runtime import BaseSession
 from trtgraft.serving.metadata import dims
 from trtgraft.serving.samples import sample_request
 from trtgraft.serving.settings import Batching
@@ -52,7 +52,7 @@ class NotRowwiseError(Exception):
     """The model's outputs cannot be shown to be one independent row for each row of input."""
 
 
-def run_merged(session: Session, requests: Sequence[Tensors]) -> list[Tensors]:
+def run_merged(session: BaseSession, requests: Sequence[Tensors]) -> list[Tensors]:
     """Runs the requests as one batch. Each gets views of its own rows."""
     ends = np.cumsum([len(next(iter(feeds.values()))) for feeds in requests]).tolist()
     merged = {name: np.concatenate([feeds[name] for feeds in requests]) for name in requests[0]}
@@ -66,7 +66,7 @@ def run_merged(session: Session, requests: Sequence[Tensors]) -> list[Tensors]:
     ]
 
 
-def plan_batching(session: Session, mode: Batching, max_batch: int | None) -> BatchPlan:
+def plan_batching(session: BaseSession, mode: Batching, max_batch: int | None) -> BatchPlan:
     if mode == "off":
         return BatchPlan(range(0), "no batching")
     try:
@@ -78,7 +78,7 @@ def plan_batching(session: Session, mode: Batching, max_batch: int | None) -> Ba
     return BatchPlan(range(least, most + 1), f"batches of up to {most}")
 
 
-def without_slow_merges(session: Session, plan: BatchPlan) -> BatchPlan:
+def without_slow_merges(session: BaseSession, plan: BatchPlan) -> BatchPlan:
     """Leaves large requests unmerged, unless a full batch of them is faster on a warm session."""
     if not plan.sizes:
         return plan
@@ -101,7 +101,7 @@ def _best_seconds(run: Callable[[], object]) -> float:
     return min(timeit.repeat(run, number=1, repeat=_TIMED_RUNS))
 
 
-def _row_range(session: Session, max_batch: int | None) -> tuple[int, int]:
+def _row_range(session: BaseSession, max_batch: int | None) -> tuple[int, int]:
     if not session.inputs:
         raise NotRowwiseError("the model has no input")
     for spec in session.inputs:
@@ -121,7 +121,7 @@ def _row_range(session: Session, max_batch: int | None) -> tuple[int, int]:
     return least, most
 
 
-def _check_independence(session: Session, least: int, most: int) -> None:
+def _check_independence(session: BaseSession, least: int, most: int) -> None:
     try:
         samples = [sample_request(session.inputs, least, seed) for seed in range(_SAMPLES)]
         alone = [session.run(feeds) for feeds in samples]
@@ -135,7 +135,7 @@ def _check_independence(session: Session, least: int, most: int) -> None:
 
 
 def _check_batch(
-    session: Session, samples: list[Tensors], alone: list[Tensors], count: int
+    session: BaseSession, samples: list[Tensors], alone: list[Tensors], count: int
 ) -> None:
     """Puts every sample in every place of a batch of ``count``."""
     shapes = {name: array.shape for name, array in alone[0].items()}
@@ -189,7 +189,7 @@ class _Scale:
         return unequal
 
 
-def _check_neighbours(session: Session, witness: Tensors, other: Tensors) -> None:
+def _check_neighbours(session: BaseSession, witness: Tensors, other: Tensors) -> None:
     """A row must not change by one bit, whatever is beside it.
 
     The batch size stays the same, and so do the kernels. This finds what a tolerance hides:

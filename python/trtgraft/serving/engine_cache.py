@@ -15,19 +15,20 @@ import onnx
 import onnx_patch
 import trtgraft
 from trtgraft import cuda
-from trtgraft.building import BuildOptions, default_timing_cache
-from trtgraft.delivery import build_engine
+from trtgraft.api.session import Session
+from trtgraft.building.options import BuildOptions, default_timing_cache
 from trtgraft.errors import InputError
-from trtgraft.runtime import Session
-from trtgraft.runtime.engine import runnable_host
+from trtgraft.inputs import resolve_inputs
+from trtgraft.runtime.engine import runnable_tensorrt
+from trtgraft.searching.door import find_engine
 
 _log = logging.getLogger("trtgraft.serve")
 
 
 def open_cached(path: Path, keywords: dict[str, Any]) -> Session:
     model, options = onnx_patch.load(path), BuildOptions.from_keywords(keywords)
-    host, gpu = runnable_host(), cuda.device_info()
-    machine = f"{host}, {gpu.name} {gpu.compute_capability}, {code_digest()}"
+    tensorrt, gpu = runnable_tensorrt(), cuda.device_info()
+    machine = f"{tensorrt}, {gpu.name} {gpu.compute_capability}, {code_digest()}"
     folder = default_timing_cache().with_name("engines")
     cached = folder / f"{cache_key(model, options, machine)}.engine"
 
@@ -41,12 +42,12 @@ def open_cached(path: Path, keywords: dict[str, Any]) -> Session:
                 _log.info("%s: using the cached engine %s", path.stem, cached)
                 return session
         _log.info("%s: building an engine, which can take minutes", path.stem)
-        engine = build_engine(model, options)
+        engine = find_engine(model, resolve_inputs(model, options)).best
         for repair in engine.repairs:
             _log.warning("%s: repaired with %s: %s", path.stem, repair.flags, repair.reason)
-        if engine.problem:
+        if problem := engine.problem or engine.unchecked:
             # It is not cached, so that every start says so.
-            _log.warning("%s: %s", path.stem, engine.problem)
+            _log.warning("%s: %s", path.stem, problem)
             return Session(engine.plan)
         try:
             with onnx_patch.atomic_write(cached) as file:

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx_patch import ModelError
 from trtgraft.errors import CudaError, InputError
-from trtgraft.runtime import Session
+from trtgraft.runtime import BaseSession
 from trtgraft.serving.batching import BatchPlan, plan_batching, without_slow_merges
 from trtgraft.serving.metadata import model_config, model_metadata
 from trtgraft.serving.metrics import Metrics, ModelMetrics
@@ -17,7 +17,7 @@ from trtgraft.serving.samples import is_guesswork, sample_request
 from trtgraft.serving.scheduler import Scheduler
 from trtgraft.serving.settings import Settings
 
-Opener = Callable[[], Session]
+Opener = Callable[[], BaseSession]
 
 _WARMED_BATCH_SIZES = 8
 _RUNS_TO_CAPTURE_A_GRAPH = 2
@@ -96,7 +96,7 @@ class Models:
             ),
         )
 
-    def _warm_up(self, sessions: list[Session], plan: BatchPlan) -> None:
+    def _warm_up(self, sessions: list[BaseSession], plan: BatchPlan) -> None:
         inputs = sessions[0].inputs
         if self.settings.device == "cpu":
             sessions[0].run(sample_request(inputs))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trtgraft.errors import CudaError
-from trtgraft.runtime import Session
+from trtgraft.runtime import BaseSession
 from trtgraft.serving.batching import BatchPlan, run_merged
 from trtgraft.serving.metrics import ModelMetrics
 from trtgraft.serving.tensors import Tensors
@@ -35,7 +35,7 @@ class Scheduler:
 
     def __init__(
         self,
-        sessions: Sequence[Session],
+        sessions: Sequence[BaseSession],
         plan: BatchPlan,
         metrics: ModelMetrics,
         on_fatal: Callable[[CudaError], None],
@@ -79,11 +79,11 @@ class Scheduler:
         for thread in self._threads:
             thread.join()
 
-    def _work(self, session: Session) -> None:
+    def _work(self, session: BaseSession) -> None:
         while self._serve_batch(session):
             pass
 
-    def _serve_batch(self, session: Session) -> bool:
+    def _serve_batch(self, session: BaseSession) -> bool:
         jobs = self._take()
         if not jobs:
             return False
@@ -115,7 +115,7 @@ class Scheduler:
                         self._waiting.append(job)
             return jobs
 
-    def _run(self, session: Session, requests: list[Tensors]) -> Sequence[_Outcome]:
+    def _run(self, session: BaseSession, requests: list[Tensors]) -> Sequence[_Outcome]:
         try:
             if len(requests) == 1:
                 return [session.run(requests[0])]

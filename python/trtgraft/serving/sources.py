@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import onnx_patch
-from trtgraft.building.graphs import fed_inputs, matching
+from onnx_patch.graph.protos import fed_inputs, matching
+from trtgraft.api.session import Session
 from trtgraft.errors import InputError
-from trtgraft.runtime import Session, is_engine_file
+from trtgraft.runtime import is_engine_file
 from trtgraft.serving.engine_cache import open_cached
 from trtgraft.serving.models import Opener
 

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 
 import onnx_patch
+from onnx_patch.graph.protos import attributes
 from onnx_patch.ops.nms import spellings
 from onnx_patch.ops.nms.spec import NMS
-from trtgraft.building.graphs import attributes
 from trtgraft.comparing.adapting import producers_of
 from trtgraft.comparing.checks import Array, Check, as_real
 from trtgraft.comparing.kinds.kind import Answers, Judge

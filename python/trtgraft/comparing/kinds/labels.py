@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx
 
-from trtgraft.building.graphs import attributes
+from onnx_patch.graph.protos import attributes
 from trtgraft.comparing.checks import Array, as_real, distance, rms
 from trtgraft.comparing.kinds.kind import ByOrigin, Decision, Weight
 from trtgraft.comparing.tolerances import Tolerance

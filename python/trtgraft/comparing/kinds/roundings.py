@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from trtgraft.building.graphs import attributes
+from onnx_patch.graph.protos import attributes
 from trtgraft.comparing.checks import as_real, rms
 from trtgraft.comparing.kinds.kind import ByOrigin, Decision, Weight
 from trtgraft.comparing.tolerances import Tolerance

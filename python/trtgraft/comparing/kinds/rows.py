@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from trtgraft.building.graphs import attributes
+from onnx_patch.graph.protos import attributes
 from trtgraft.comparing.checks import Array, Check, as_real, distance
 from trtgraft.comparing.kinds.kind import Answers, Judge, Kind, Producers
 from trtgraft.comparing.tolerances import Tolerance, typical_magnitude

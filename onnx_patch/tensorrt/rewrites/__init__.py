@@ -1,0 +1,29 @@
+"""Operators and types that TensorRT lacks, written in nodes that it has."""
+
+from onnx_patch.fault import Fault
+from onnx_patch.tensorrt.rewrites import (
+    col2im,
+    float64,
+    instance_norm,
+    mmdeploy,
+    pooling,
+    quantisation,
+    scatter_mean,
+    shape_arithmetic,
+    uint8,
+    unreplaced,
+)
+
+# Types come first, since the others decide by them.
+FAULTS: tuple[Fault, ...] = (
+    *float64.FAULTS,
+    *quantisation.FAULTS,
+    *uint8.FAULTS,
+    *mmdeploy.FAULTS,
+    *col2im.FAULTS,
+    *instance_norm.FAULTS,
+    *pooling.FAULTS,
+    *scatter_mean.FAULTS,
+    *shape_arithmetic.FAULTS,
+    *unreplaced.FAULTS,
+)

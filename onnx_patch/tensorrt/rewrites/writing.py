@@ -1,0 +1,45 @@
+"""What every rewrite starts and ends with."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from onnx_patch.errors import Refusal
+from onnx_patch.graph.editing import Graph
+from onnx_patch.graph.expressions import Expression, Extent
+from onnx_patch.graph.ir import Node, Tensor
+
+_EXPRESSION_OPSET = 11
+
+
+def require_opset(graph: Graph) -> None:
+    if graph.opset < _EXPRESSION_OPSET:
+        raise Refusal(f"rewriting it needs opset {_EXPRESSION_OPSET} or newer")
+
+
+def ranked(graph: Graph, tensor: Tensor) -> Expression:
+    """An input whose rank and type the rewrite needs."""
+    require_opset(graph)
+    if tensor.shape is None or tensor.dtype is None:
+        raise Refusal(f"the rank or type of '{tensor.name}' is unknown")
+    if tensor.dtype.kind in "cO":
+        raise Refusal(f"'{tensor.name}' does not hold real numbers")
+    return Expression(graph, tensor)
+
+
+def extents(x: Expression) -> list[Expression]:
+    shape = x.op("Shape")
+    return [shape.pick(axis) for axis in range(x.rank)]
+
+
+def product(factors: Sequence[Expression]) -> Extent:
+    return functools.reduce(operator.mul, factors) if factors else 1
+
+
+def replace(node: Node, *results: Expression) -> None:
+    """Make the results the node's outputs."""
+    for tensor, result in zip(list(node.outputs), results, strict=False):
+        if tensor.name:
+            result.graph.redefine(tensor, result.tensor)

@@ -1,0 +1,1 @@
+"""`build`, `compare`, `bench` and `Session`: from files and keywords to the search."""

@@ -1,1 +1,0 @@
-"""Finds what makes an engine wrong or unbuildable, and the smallest change that cures it."""

@@ -1,0 +1,101 @@
+"""The one door to an engine: the first build, the check, the repair and the tuning."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import onnx
+
+from onnx_patch import ModelError
+from trtgraft.building.builder import building_tensorrt
+from trtgraft.building.progress import Progress, silent
+from trtgraft.errors import BuildError, CheckError, CudaError, InputError
+from trtgraft.inputs import Inputs
+from trtgraft.runtime.engine import runnable_tensorrt
+from trtgraft.searching.candidate import Candidate
+from trtgraft.searching.fixes import is_fixable
+from trtgraft.searching.repairing import repair
+from trtgraft.searching.search import Search
+from trtgraft.searching.tuning import tune
+
+_log = logging.getLogger("trtgraft.build")
+
+
+@dataclass(frozen=True)
+class Found:
+    """The best candidate, those that it was timed against, and the seconds of each phase."""
+
+    best: Candidate
+    trials: tuple[Candidate, ...]
+    phases: Mapping[str, float]
+
+
+def find_engine(model: onnx.ModelProto, inputs: Inputs, progress: Progress = silent) -> Found:
+    """Builds, checks, repairs and tunes, as far as `inputs.options` ask."""
+    options = inputs.options
+    tensorrt = runnable_tensorrt() if options.tune else building_tensorrt()
+    if options.check == "require" and (reason := tensorrt.can_run()):
+        raise CheckError(f"An engine cannot be checked here: {reason}. None was built.")
+    phases: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def phase(name: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        phases[name] = time.monotonic() - started
+
+    trials: tuple[Candidate, ...] = ()
+    with contextlib.closing(Search(model, inputs, tensorrt, progress)) as search:
+        with phase("build"):
+            best = _first(search)
+        if options.check == "off" or not search.on_gpu:
+            reason = "the check is off" if options.check == "off" else tensorrt.can_run()
+            best = replace(best, unchecked=reason)
+        else:
+            with phase("check"):
+                best = _checked(search, best)
+        may_repair = not best.unchecked and options.repair_seconds > 0
+        if may_repair and (is_fixable(best.failure) if best.failure else best.is_wrong):
+            with phase("repair"):
+                best = repair(search, best, options.repair_seconds)
+        if options.tune:
+            with phase("tune"):
+                best, trials = tune(search, best)
+    if best.failure:
+        raise best.failure
+    return Found(best, trials, phases)
+
+
+def accept(best: Candidate) -> None:
+    """Raises `CheckError` unless its options let this candidate be used."""
+    options = best.options
+    problem = best.problem or (best.unchecked and f"The engine was not checked: {best.unchecked}")
+    if options.check == "off" or not problem:
+        return
+    if options.check == "require" or (options.tune and best.problem):
+        raise CheckError(f"{problem.rstrip('.')}. No engine was written.")
+    _log.warning("%s", problem)
+
+
+def _first(search: Search) -> Candidate:
+    """Where it fails, a repair or another choice of plugins may still give an engine."""
+    try:
+        return search.build()
+    except (BuildError, InputError, ModelError) as error:
+        return Candidate(search.options, failure=error)
+
+
+def _checked(search: Search, first: Candidate) -> Candidate:
+    """With no reference, or an engine that does not open, there is no verdict and no repair."""
+    try:
+        if not first.failure:
+            return search.check(first)
+        if is_fixable(first.failure):
+            search.expectations.wait()
+    except (CudaError, InputError) as error:
+        return replace(first, unchecked=str(error))
+    return first
