@@ -15,7 +15,7 @@ from onnx_patch.graph.exporting import export_model
 from onnx_patch.graph.ir import DType
 from onnx_patch.graph.profile import Profile
 from onnx_patch.passes import barriers, constants, lower, plugins, precision, workarounds
-from onnx_patch.passes.ends import nms
+from onnx_patch.passes.ends import nms, outputs
 from onnx_patch.passes.optimise import branches, decoders, picked_rows, token_layers
 from onnx_patch.report import Entry, Obstacle, Report
 from onnx_patch.target import Target
@@ -46,6 +46,7 @@ class Pass(NamedTuple):
 
 
 PASSES = (
+    Pass(Stage.ENDS, "outputs", outputs.cut),
     Pass(Stage.ENDS, "append_nms", nms.append),
     Pass(Stage.NORMALISE, _WORKAROUND, workarounds.before_matching),
     Pass(Stage.MATCH, "plugins", plugins.graft),
@@ -96,6 +97,7 @@ def rewrite(
 ) -> tuple[Graph, Report]:
     # A model with new ends alone is what the reference runs, so it shares no fault in folding.
     graph = import_graph(model, fold=until > Stage.ENDS, profile=profile)
+    graph.capability = target.capability
     keep = target.options.keep
     found = [
         replace(item, rule=item.rule or each.rule) if isinstance(item, Entry) else item

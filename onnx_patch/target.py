@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from onnx_patch.releases import Release
+
+PerChannel = float | Sequence[float] | None
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,17 @@ class Options:
     fuse: bool = True
     fp32: Collection[str] = ()
     barriers: Collection[str] = ()
+    outputs: Sequence[str] = ()
+    frame: str | Sequence[str] | None = None
+    mean: PerChannel = None
+    std: PerChannel = None
+    bgr: bool = False
     nms: str | None = None
 
     @property
     def changes_ends(self) -> bool:
         """Whether the model gets other inputs or outputs than its file has."""
-        return self.nms is not None
+        return bool(self.outputs) or self.frame is not None or self.nms is not None
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Target:
     """False for ONNX Runtime, which needs none of TensorRT's workarounds."""
     marked: Collection[str] = ()
     """Inner tensors to mark as outputs, in order to look at their values."""
+    capability: tuple[int, int] | None = None
+    """The compute capability of the GPU that will run the engine, if that is known."""
 
     @property
     def optimises(self) -> bool:

@@ -85,6 +85,8 @@ class Graph:
         self.output_names: set[str] = set()
         self.own_nodes: set[str] = set()
         """The names of the user's nodes, whatever has become of them."""
+        self.capability: tuple[int, int] | None = None
+        """Of the GPU that will run it, if known. Like `usual`, it decides only worth."""
         self.legacy_half_pixel = False
         self._infer = infer
         self._scope = self.main

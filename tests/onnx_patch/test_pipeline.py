@@ -5,6 +5,7 @@ import pytest
 from onnx.helper import make_node
 
 import onnx_patch
+import trtgraft
 from onnx_patch import ModelError, pipeline
 from onnx_patch.passes.optimise import branches
 from tests.runtime.test_preparation import VERSIONS, types_in
@@ -115,3 +116,27 @@ def test_a_division_that_overflows_is_refused_and_kills_nothing(op, dtype):
         onnx_patch.patch(dividing())
     # Only ONNX Runtime computes a Sign, and it must not go on to divide.
     assert op in op_types(prepared(dividing(make_node("Sign", ["one"], ["by"]))).model)
+
+
+def with_a_bad_end():
+    nodes = [
+        make_node("Relu", ["x"], ["features"]),
+        make_node("Neg", ["features"], ["negated"]),
+        make_node("Unique", ["negated"], ["y"]),
+    ]
+    return make_model(nodes, {"x": (2, 3)})
+
+
+def test_a_model_is_cut_at_the_named_tensors_in_their_order():
+    names, x = ["negated", "features"], noise(2, 3)
+    assert prepared(with_a_bad_end()).report.obstacles
+    assert not prepared(with_a_bad_end(), outputs=names).report.obstacles
+    found = trtgraft.Session(with_a_bad_end(), "cpu", outputs=names).run({"x": x})
+    assert list(found) == names
+    np.testing.assert_array_equal(found["negated"], -np.maximum(x, 0))
+    assert trtgraft.compare(with_a_bad_end(), device="cpu", outputs=names).passed
+
+
+def test_a_misspelt_output_gets_its_neighbours():
+    with pytest.raises(trtgraft.InputError, match=r"'feature'.* There are 'features'"):
+        prepared(with_a_bad_end(), outputs=["feature"])

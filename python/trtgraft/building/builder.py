@@ -75,6 +75,8 @@ def _configure(
         config.clear_flag(trt.BuilderFlag.TF32)
     if options.optimization_level is not None:
         config.builder_optimization_level = options.optimization_level
+    if options.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(options.workspace * 2**20))
     tensorrt.choose_gpus(config)
     if not tensorrt.release.is_strongly_typed:
         set_weak_precision(tensorrt, network, config, prepared, options.precision)

@@ -42,7 +42,9 @@ class EngineMetadata:
 
 def recorded_options(options: BuildOptions) -> dict[str, Any]:
     recorded = {name: getattr(options, name) for name in _RECORDED_OPTIONS}
-    recorded |= {"nms": options.nms} if options.nms else {}
+    ends = ["outputs", "nms", *(("frame", "mean", "std", "bgr") if options.frame else ())]
+    given = {name: np.asarray(getattr(options, name)).tolist() for name in ends}
+    recorded |= {name: value for name, value in given.items() if value not in (None, [])}
     return recorded | {name: sorted(getattr(options, name)) for name in _RECORDED_LISTS}
 
 

@@ -14,7 +14,6 @@ from onnx_patch.target import Options
 from trtgraft.errors import InputError
 
 Shapes = Mapping[str, Sequence[int]]
-PerChannel = float | Sequence[float] | None
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "plugins": ("auto", "all", "required", "none"),
@@ -39,22 +38,22 @@ class BuildOptions(Options):
     max_shapes: Shapes = field(default_factory=dict)
     optimization_level: int | None = None
     timing_cache: str | os.PathLike[str] | None = field(default_factory=default_timing_cache)
+    workspace: float | None = None
     embed_plugins: bool = False
     check: str = "warn"
     repair_seconds: float = 1800.0
     tune: bool = False
-    mean: PerChannel = None
-    std: PerChannel = None
-    bgr: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(map(repr, choices))
                 raise InputError(f"{name} must be one of {listed}, not {value!r}.")
+        if self.workspace is not None and not 0 <= self.workspace < 2**40:
+            raise InputError(f"--workspace takes a number of MiB, not {self.workspace}")
         if not 0 <= self.repair_seconds <= math.inf:
             raise InputError(f"--repair-seconds must not be negative, and is {self.repair_seconds}")
-        for name in ("keep", "fp32", "barriers"):
+        for name in ("keep", "fp32", "barriers", "outputs"):
             if isinstance(names := getattr(self, name), str):
                 raise InputError(f"{name} takes a list of names, such as [{names!r}].")
             # An iterator would be empty the second time that it is read.

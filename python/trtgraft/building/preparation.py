@@ -13,6 +13,7 @@ from onnx_patch.errors import OptionError
 from onnx_patch.graph.profile import Profile
 from onnx_patch.pipeline import Stage
 from onnx_patch.target import Target
+from trtgraft import cuda
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.profile import resolve_profile
 from trtgraft.errors import InputError, MissingError
@@ -59,5 +60,11 @@ def aim(
 ) -> tuple[Target, Profile]:
     """The CPU path runs what `patch` writes, or with no plugins the model as it is."""
     release = tensorrt.release if tensorrt else None
-    target = Target(options, release, bool(release) or options.plugins != "none", marked)
-    return target, resolve_profile(model, options) if release or options.has_shapes else {}
+    runs_here = tensorrt and cuda.is_available() and tensorrt.can_run() is None
+    capability = cuda.device_info().compute_capability if runs_here else None
+    target = Target(
+        options, release, bool(release) or options.plugins != "none", marked, capability
+    )
+    return target, resolve_profile(model, options) if options.has_shapes or (
+        release and not options.frame
+    ) else {}

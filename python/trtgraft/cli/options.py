@@ -78,6 +78,7 @@ _GROUPS = {
             bool,
             "Read linear Upsample and Resize of opsets 9 and 10 as half-pixel, as PyTorch meant.",
         ),
+        Flag("--outputs TENSOR", list[str], "Cut the model at this tensor. May be repeated."),
         Flag(
             "--nms LAYOUT",
             str,
@@ -104,6 +105,7 @@ _GROUPS = {
         ),
         _switch("--no-tf32", "tf32", False, "Keep float32 products exact."),
         Flag("--optimization-level N", int, "From 0, which builds soonest, to 5."),
+        Flag("--workspace MIB", float, "The most scratch memory that one layer may take."),
         Flag("--timing-cache FILE", Path, "Where layer timings are kept, if not in your cache."),
         _switch("--no-timing-cache", "timing_cache", None, "Time every layer afresh."),
     ),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from onnx_patch.graph.protos import Dimension
-from trtgraft.building.options import PerChannel
+from onnx_patch.target import PerChannel
 from trtgraft.building.profile import fits, format_shape
 from trtgraft.errors import InputError
 from trtgraft.inputs.files import Sample
