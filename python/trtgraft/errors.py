@@ -34,6 +34,11 @@ class BuildError(TrtgraftError, RuntimeError):
 class CheckError(TrtgraftError, RuntimeError):
     """An engine had to agree with ONNX Runtime, and none was shown to."""
 
+    def __init__(self, message: str, inconclusive: bool = False) -> None:
+        super().__init__(message)
+        self.inconclusive = inconclusive
+        """Whether the engine may well be right, and these inputs cannot tell."""
+
 
 class CudaError(TrtgraftError, RuntimeError):
     """A CUDA call failed. After a `fatal` error the process cannot use the GPU again."""

@@ -36,19 +36,19 @@ def tune(folder, monkeypatch):
         session.operators = op_types(model)
         return session
 
-    def run(model, prices, *flags, status=0):
+    def run(model, prices, *flags, status=0, how=("--tune",)):
         def clock(sessions, feeds, seconds):
             costs = (10 + sum(prices.get(op, 0) for op in each.operators) for each in sessions)
             return [Timing(cost, cost, cost, 0) for cost in costs]
 
         monkeypatch.setattr(tuning, "time_in_turns", clock)
         outcome = run_cli(
-            "build", saved(model, folder), "-o", folder / "out", "--tune", "--json", *flags
+            "build", saved(model, folder), "-o", folder / "out", *how, "--json", *flags
         )
         assert outcome.status == status, outcome.stderr
         if status:
             return outcome
-        run.flags = outcome.json()["flags"]
+        run.flags, run.speedup = outcome.json()["flags"], outcome.json()["speedup"]
         chosen = op_types(onnx.load(folder / "out"))
         return {op for op in chosen if op.startswith("Graft")}, outcome.json()["trials"]
 
@@ -116,14 +116,21 @@ def test_a_graph_that_differs_in_no_plugin_is_tried_too(tune):
 
 def test_the_printed_flags_repeat_the_choice(tune, folder):
     assert tune(network(), {"GraftPad": 3, "GraftResize": -1})[0] == {"GraftResize"}
-    again = ("build", saved(network(), folder), "-o", folder / "again", *shlex.split(tune.flags))
+    again = (
+        "build",
+        saved(network(), folder),
+        "-o",
+        folder / "again",
+        *shlex.split(tune.flags),
+        "--no-tune",
+    )
     assert run_cli(*again).status == 0
     assert (folder / "again").read_bytes() == (folder / "out").read_bytes()
 
 
 def test_an_inconclusive_engine_is_not_taken_for_right(tune, folder):
     model = make_model([make_node("Sqrt", ["x"], ["y"])], {"x": (64,)})
-    assert "inconclusive" in tune(model, {}, status=1).stderr
+    assert "inconclusive" in tune(model, {}, status=3).stderr
     assert not (folder / "out").exists()
 
 
@@ -142,3 +149,25 @@ def test_a_repair_comes_first_and_within_its_limit(tune, monkeypatch):
     tune(faulty.network(), {}, "--repair-seconds", "0", status=1)
     tune(faulty.network(), {})
     assert "--barrier head0_bias_out" in tune.flags
+
+
+@pytest.mark.parametrize(("price", "plugins", "speedup"), [(-2, {"GraftPad"}, 1.25), (2, set(), 1)])
+def test_by_default_the_faster_of_two_engines_is_kept(price, plugins, speedup, tune):
+    found, trials = tune(network(), {"GraftPad": price}, how=())
+    assert (found, len(trials), tune.speedup) == (plugins, 2, speedup)
+    assert tune.flags == ("" if plugins else "--plugins required")
+
+
+@pytest.mark.parametrize("how", [["--no-tune"], ["--check", "off"], ["--plugins", "all"]])
+def test_nothing_is_timed_when_told_so(how, tune):
+    found, trials = tune(network(), {"GraftPad": 2}, how=how)
+    assert "GraftPad" in found and trials is None
+
+
+def test_a_faster_engine_that_is_wrong_is_not_kept(tune, monkeypatch):
+    def without_the_plugin(graph, nodes):
+        if "mirror" in nodes and "mirror/Neg" not in nodes:
+            faulty.negate(graph, nodes["mirror"])
+
+    faulty.plant(monkeypatch, without_the_plugin)
+    assert (tune(network(), {"GraftPad": 2}, how=())[0], tune.speedup) == ({"GraftPad"}, None)

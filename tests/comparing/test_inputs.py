@@ -107,7 +107,7 @@ def test_other_inputs_get_noise_but_not_in_a_run(photo):
     model = taking(x=(1, 3, "h", "w"), mask=(1, "h", "w"))
     given = resolve(model, f"x={photo}")
     assert given.usual["mask"].shape == (1, 12, 20)
-    assert "'mask' gets noise" in given.notes[-1]
+    assert "'mask' is made up" in given.notes[-1]
     with pytest.raises(InputError, match="'mask' is missing"):
         resolve(model, f"x={photo}", fill=False)
 
@@ -175,3 +175,14 @@ def test_the_flags(photo, tmp_path):
     assert "--mean takes numbers" in run_cli(*command, "--mean", "red").stderr
     report = run_cli("compare", model, "--device=cpu", "--inputs", photo, "--report", photo)
     assert "would overwrite an input" in report.stderr
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+def test_bytes_are_a_picture_however_they_are_arranged(channels, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 12, channels), np.uint8)
+    planes = pixels.transpose(2, 0, 1)
+    model = make_model([make_node("Relu", ["image"], ["y"])], {"image": (1, channels, 8, 12)})
+    for array in (pixels, pixels[None], planes, planes[None]):
+        np.save(tmp_path / "bytes.npy", array)
+        found = resolve(model, tmp_path / "bytes.npy").usual["image"]
+        np.testing.assert_allclose(found, planes[None] / 255, rtol=1e-6)

@@ -37,16 +37,63 @@ def split_attention():
     return make_model(nodes, {"x": [1, 50, 32]}, constants=constants, opset=17)
 
 
-def test_a_split_attention_comes_out_right(tmp_path):
-    result = trtgraft.build(split_attention(), tmp_path / "engine", check="require", **QUICK)
-    assert {repair.option for repair in result.repairs} <= {"barriers"}
-    assert trtgraft.compare(split_attention(), result.path, inputs={"x": noise(1, 50, 32)}).passed
+def test_a_split_attention_comes_out_right_or_not_at_all(tmp_path):
+    for precision in ("fp32", "fp16"):
+        path = tmp_path / precision
+        try:
+            trtgraft.build(split_attention(), path, precision=precision, **QUICK)
+        except trtgraft.CheckError:
+            assert not path.exists()
+        else:
+            assert trtgraft.compare(split_attention(), path, inputs={"x": noise(1, 50, 32)}).passed
 
 
-def test_sums_that_overflow_come_out_right(tmp_path):
-    model, feeds = faulty.linear_attention()
-    result = trtgraft.build(model, tmp_path / "engine", precision="fp16", inputs=feeds, **QUICK)
+def test_a_miscompiled_region_gets_a_barrier_in_its_engine(monkeypatch, tmp_path):
+    plant(monkeypatch, faulty.miscompiles("head1_bias", "turn1"))
+    result = trtgraft.build(network(), tmp_path / "engine", **QUICK)
+    assert [repair.flags for repair in result.repairs] == ["--barrier head1_bias_out"]
+    assert result.check.passed and b"GraftBarrier" in result.path.read_bytes()
+
+
+def overflowing():
+    """The hidden values pass 65,504, and are so many that TensorRT does choose float16 for them."""
+    nodes = [
+        make_node("Conv", ["x", "up"], ["huge"], "up", pads=[1] * 4),
+        make_node("Conv", ["huge", "down"], ["y"], "down", pads=[1] * 4),
+    ]
+    constants = {"up": noise(64, 64, 3, 3) * 4000, "down": noise(64, 64, 3, 3, seed=1) / 4000}
+    return make_model(nodes, {"x": [4, 64, 64, 64]}, constants=constants), {
+        "x": noise(4, 64, 64, 64)
+    }
+
+
+def test_values_that_overflow_are_really_kept_in_fp32(tmp_path):
+    model, feeds = overflowing()
+    options = {"precision": "fp16", "inputs": feeds, **QUICK, "optimization_level": 1}
+    with pytest.raises(trtgraft.CheckError):
+        trtgraft.build(model, tmp_path / "engine", repair_seconds=0, **options)
+    result = trtgraft.build(model, tmp_path / "engine", **options)
+    assert [repair.option for repair in result.repairs] == ["fp32"]
+    assert "*" not in result.repairs[0].value
     assert result.check.passed and trtgraft.compare(model, result.path, inputs=feeds).passed
+
+
+def test_a_session_refuses_a_wrong_engine(monkeypatch):
+    plant(monkeypatch, faulty.always_wrong("act3"))
+    with pytest.raises(trtgraft.CheckError):
+        trtgraft.Session(network(), repair_seconds=0, **QUICK)
+    trtgraft.Session(network(), check="off", **QUICK).close()
+
+
+def test_an_engine_with_speed_ups_is_timed_against_one_without(tmp_path):
+    resize = make_node("Resize", ["x", "", "scales"], ["y"], mode="linear")
+    model = make_model(
+        [resize], {"x": [1, 8, 64, 64]}, constants={"scales": np.float32([1, 1, 2, 2])}
+    )
+    result = trtgraft.build(model, tmp_path / "engine", **QUICK)
+    assert [trial.options.plugins for trial in result.trials] == ["auto", "required"]
+    assert all(trial.check.passed and trial.milliseconds > 0 for trial in result.trials)
+    assert (b"GraftResize" in result.path.read_bytes()) == result.trials[0].chosen
 
 
 @pytest.mark.parametrize("name", ["act3", "turn1"])

@@ -29,7 +29,7 @@ def open_unchecked(
     model: onnx.ModelProto, options: BuildOptions, progress: Progress
 ) -> BaseSession:
     runnable_tensorrt()
-    best = find_engine(model, Inputs({}, replace(options, check="off")), progress).best
+    best = find_engine(model, Inputs({}, replace(options, check="off", tune=False)), progress).best
     return BaseSession.on_gpu(best.plan, "the new engine", options.embed_plugins)
 
 
@@ -77,15 +77,15 @@ def bench(
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds}")
     sessions: dict[str, BaseSession] = {}
-    no_baseline, chosen = None, BuildOptions.from_keywords(options)
+    no_baseline, chosen = None, replace(BuildOptions.from_keywords(options), check="off")
     with ExitStack() as stack:
         if isinstance(model, str | os.PathLike) and is_engine_file(model):
             engine = stack.enter_context(Session(model, allow_host_code=allow_host_code, **options))
-            given = resolve_inputs(engine.inputs, chosen, inputs, timed=True)
+            given = resolve_inputs(engine.inputs, chosen, inputs)
             sessions["engine"] = engine
         else:
             loaded = as_model(model)
-            given = resolve_inputs(loaded, chosen, inputs, timed=True)
+            given = resolve_inputs(loaded, chosen, inputs)
             grafted = stack.enter_context(open_unchecked(loaded, given.options, progress or silent))
             baseline = open_baseline(loaded, given.options, progress or silent)
             if isinstance(baseline, str):

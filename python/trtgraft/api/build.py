@@ -13,14 +13,14 @@ from typing import Any
 import onnx
 
 from onnx_patch import Report, atomic_write
+from onnx_patch.graph.profile import Profile
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import ModelSource, as_model
-from trtgraft.building.profile import Profile, resolve_profile
 from trtgraft.building.progress import Progress, silent
 from trtgraft.comparing.page import render_page
 from trtgraft.comparing.results import Comparison
 from trtgraft.destination import check_destination
-from trtgraft.errors import InputError
+from trtgraft.errors import CheckError, InputError
 from trtgraft.inputs import InputSource, resolve_inputs
 from trtgraft.searching.candidate import Candidate, Change
 from trtgraft.searching.door import accept, find_engine
@@ -42,6 +42,15 @@ class BuildResult:
     trials: tuple[Candidate, ...] = ()
     phases: Mapping[str, float] = field(default_factory=dict)
     flags: str = ""
+    cpu_check: Comparison | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        """Over TensorRT alone, or with only the plugins that it needs, if that was timed."""
+        plain = [t for t in self.trials if t.options.plugins in ("none", "required")]
+        times = [trial.milliseconds for trial in plain if trial.milliseconds]
+        chosen = next((t.milliseconds for t in self.trials if t.chosen), None)
+        return min(times) / chosen if times and chosen else None
 
 
 def build(
@@ -67,7 +76,6 @@ def build(
     source = None if isinstance(model, onnx.ModelProto) else Path(model)
     for destination in (path, *([] if report is None else [Path(report)])):
         check_destination(destination, source, *given.files)
-    profile = resolve_profile(loaded, given.options)
 
     found = find_engine(loaded, given, progress or silent)
     best = found.best
@@ -78,8 +86,34 @@ def build(
             file.write(render_page(title, best.check, {}, repairs))
     elif report is not None:
         _log.warning("%s is not written, since there is no check to show.", report)
-    accept(best)
+    _deliver(best, path, source)
+    return BuildResult(
+        path,
+        best.report,
+        best.profile,
+        time.monotonic() - started,
+        check=None if best.unchecked else best.check,
+        cpu_check=best.check if best.unchecked else None,
+        unchecked=best.unchecked,
+        repairs=best.repairs,
+        trials=found.trials,
+        phases=found.phases,
+        flags=best.flags,
+    )
+
+
+def _deliver(best: Candidate, path: Path, source: Path | None) -> None:
+    """An engine that `auto` rejects is kept under another name, since it took minutes."""
+    rejected = path.with_name(f"{path.name}.rejected")
+    keeps = best.options.check == "auto" and (path.is_file() or not path.exists())
+    otherwise = f"{path} was not written. The engine is in {rejected}."
+    try:
+        accept(best.verdict, best.options, otherwise if keeps else "No engine was written.")
+    except CheckError:
+        if keeps:
+            check_destination(rejected, source)
+            with atomic_write(rejected) as file:
+                file.write(best.plan)
+        raise
     with atomic_write(path) as file:
         file.write(best.plan)
-    verdict = best.check, best.unchecked, best.repairs, found.trials, found.phases, best.flags
-    return BuildResult(path, best.report, profile, time.monotonic() - started, *verdict)

@@ -18,6 +18,7 @@ from trtgraft.api.session import Session
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import ModelSource, as_model, prepare
 from trtgraft.building.progress import Progress, silent
+from trtgraft.comparing.answers import judge_answers
 from trtgraft.comparing.page import LayerTimes, render_page
 from trtgraft.comparing.results import Comparison, Culprit
 from trtgraft.comparing.tolerances import fixed_tolerance
@@ -44,6 +45,7 @@ def compare(
     engine: EngineSource | None = None,
     *,
     inputs: InputSource = None,
+    answers: InputSource = None,
     device: str | None = None,
     atol: float | None = None,
     rtol: float | None = None,
@@ -55,13 +57,18 @@ def compare(
     """Compares an engine with ONNX Runtime on the model. docs/checking.md has the rules.
 
     With no `engine`, one is built with the keywords of BuildOptions. With no GPU either, or with
-    `device="cpu"`, the patched model runs on the CPU. `report` is an HTML file to write.
+    `device="cpu"`, the patched model runs on the CPU. `answers` are outputs for the `inputs` that
+    were made elsewhere, and are judged in place of any engine's. `report` is an HTML file to write.
     """
     progress = progress or silent
     tolerance = None if atol is rtol is None else fixed_tolerance(atol or 0.0, rtol or 0.0)
     loaded, chosen = as_model(model), BuildOptions.from_keywords(options)
+    if answers is not None and (inputs is None or engine is not None or device is not None):
+        raise InputError(
+            "--answers needs the --inputs that they answer, and no --engine or --device"
+        )
     notes = []
-    if engine is None and device is None and (reason := cuda.why_unavailable()):
+    if engine is device is answers is None and (reason := cuda.why_unavailable()):
         device = "cpu"
         notes.append(f"No engine is built or run, since {reason}. The plugins run on the CPU.")
     device = device or "cuda"
@@ -75,27 +82,37 @@ def compare(
             chosen = _options_of(session, loaded, options)
             if session.built_with is None and "precision" not in options:
                 notes.append("The engine records no precision. Unless fp32, pass --fp16 or --bf16.")
-        given = resolve_inputs(loaded, chosen, inputs, timed=True)
+        given = resolve_inputs(loaded, replace(chosen, check="auto"), inputs, fill=answers is None)
+        if not given.sets:
+            given = replace(given, sets={"opt shapes": given.usual}, notes=())
         given = replace(given, notes=(*notes, *given.notes))
         if report is not None:
+            others = answers if isinstance(answers, list | tuple) else [answers]
             sources = (
-                Path(each) for each in (model, engine) if isinstance(each, str | os.PathLike)
+                Path(each)
+                for each in (model, engine, *others)
+                if isinstance(each, str | os.PathLike)
             )
             check_destination(Path(report), *sources, *given.files)
-        tensorrt = runnable_tensorrt() if device == "cuda" else None
-        search = Search(loaded, given, tensorrt, progress, tolerance)
-        stack.callback(search.close)
-        if engine is None:
-            candidate = search.build()
-            session = stack.enter_context(search.open(candidate))
+        times: dict[str, LayerTimes | str] = {}
+        if answers is not None:
+            comparison = judge_answers(loaded, given, answers, tolerance)
         else:
-            candidate = Candidate(
-                given.options, report=prepare(loaded, given.options, tensorrt).report
-            )
-        comparison = _examine(search, candidate, session)
+            tensorrt = runnable_tensorrt() if device == "cuda" else None
+            search = Search(loaded, given, tensorrt, progress, tolerance)
+            stack.callback(search.close)
+            if engine is None:
+                candidate = search.build()
+                session = stack.enter_context(search.open(candidate))
+            else:
+                candidate = Candidate(
+                    given.options, report=prepare(loaded, given.options, tensorrt).report
+                )
+            comparison = _examine(search, candidate, session)
+            times = {} if report is None else _layer_times(loaded, session, given, progress)
         if report is not None:
             title = loaded.graph.name if isinstance(model, onnx.ModelProto) else Path(model).name
-            page = render_page(title, comparison, _layer_times(loaded, session, given, progress))
+            page = render_page(title, comparison, times)
             with onnx_patch.atomic_write(report) as file:
                 file.write(page)
     return comparison
@@ -133,6 +150,8 @@ def _options_of(
     session: BaseSession, model: onnx.ModelProto, given: Mapping[str, Any]
 ) -> BuildOptions:
     """The options that the session's engine was built with, as far as they are known."""
+    if (session.built_with or {}).get("frame"):
+        return BuildOptions.from_keywords({**(session.built_with or {}), **given})
     takes = sorted(spec.name for spec in session.inputs)
     if takes != (wanted := sorted(value.name for value in fed_inputs(model.graph))):
         raise InputError(f"the engine takes {takes}, but the model takes {wanted}")

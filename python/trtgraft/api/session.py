@@ -17,13 +17,15 @@ from trtgraft.runtime.engine import Engine, refuse_other_files, runnable_tensorr
 from trtgraft.runtime.gpu import GpuRunner
 from trtgraft.searching.door import accept, find_engine
 
+_UNCHECKED = 'To run it all the same, pass check="warn" or "off" (--check).'
+
 
 class Session(BaseSession):
     """Runs an ONNX model, or an engine given as a path or as bytes.
 
-    On "cuda" a model is built first, with the keywords of `build`. On "cpu" plugin nodes run on
-    the library's CPU path and all other nodes on ONNX Runtime. Calls from several threads take
-    turns: give each thread a `fork()` to overlap them.
+    On "cuda" a model is built and checked first, with the keywords of `build`. On "cpu" plugin
+    nodes run on the library's CPU path and all other nodes on ONNX Runtime. Calls from several
+    threads take turns: give each thread a `fork()` to overlap them.
     """
 
     def __init__(
@@ -39,9 +41,14 @@ class Session(BaseSession):
         if device not in ("cuda", "cpu"):
             raise InputError(f"device must be 'cuda' or 'cpu', not {device!r}.")
         chosen = BuildOptions.from_keywords(options)
+        is_built = isinstance(source, bytes | bytearray | memoryview) or (
+            isinstance(source, str | os.PathLike) and is_engine_file(source)
+        )
+        if is_built and (inputs is not None or chosen.check == "require"):
+            raise InputError("An engine is checked by `compare`, against its ONNX model.")
         if isinstance(source, bytes | bytearray | memoryview):
             super().__init__(_open(bytes(source), "the engine", device, chosen, allow_host_code))
-        elif isinstance(source, str | os.PathLike) and is_engine_file(source):
+        elif isinstance(source, str | os.PathLike) and is_built:
             plan, label = Path(source).read_bytes(), os.fspath(source)
             super().__init__(_open(plan, label, device, chosen, allow_host_code))
         elif device == "cpu":
@@ -53,7 +60,7 @@ class Session(BaseSession):
             best = find_engine(
                 model, resolve_inputs(model, chosen, inputs), progress or silent
             ).best
-            accept(best)
+            accept(best.verdict, best.options, _UNCHECKED)
             engine = Engine(best.plan, "the new engine", chosen.embed_plugins)
             super().__init__(GpuRunner(engine), best.report)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +12,12 @@ import onnx
 
 from onnx_patch.graph.protos import Dimension, declared_dtype, declared_shape, fed_inputs
 from onnx_patch.tensorrt.rewrites.passed_inputs import name_in_model
-from trtgraft.building.options import BuildOptions
+from trtgraft.building.options import BuildOptions, Shapes
 
 _PREFIX = "trtgraft "
 _LONGEST_NAME = 4000
 _RECORDED_OPTIONS = ("plugins", "precision", "tf32", "fuse", "legacy_half_pixel")
+_SHAPE_OPTIONS = ("min_shapes", "opt_shapes", "max_shapes")
 _RECORDED_LISTS = ("keep", "fp32", "barriers")
 # TensorRT narrows these at an engine's edge: int64 on 8.6, float64 everywhere.
 _NARROWED = ("int64", "float64")
@@ -45,7 +47,16 @@ def recorded_options(options: BuildOptions) -> dict[str, Any]:
     ends = ["outputs", "nms", *(("frame", "mean", "std", "bgr") if options.frame else ())]
     given = {name: np.asarray(getattr(options, name)).tolist() for name in ends}
     recorded |= {name: value for name, value in given.items() if value not in (None, [])}
+    if options.frame:
+        # The engine's own profile is the frame's, and no longer shows the network's.
+        recorded |= {name: _plain(getattr(options, name)) for name in _SHAPE_OPTIONS}
     return recorded | {name: sorted(getattr(options, name)) for name in _RECORDED_LISTS}
+
+
+def _plain(shapes: Shapes | str | None) -> object:
+    if isinstance(shapes, Mapping):
+        return {name: list(map(int, shape)) for name, shape in shapes.items()}
+    return shapes
 
 
 def write_metadata(model: onnx.ModelProto, options: BuildOptions) -> str:

@@ -19,7 +19,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "plugins": ("auto", "all", "required", "none"),
     "precision": ("fp32", "fp16", "bf16"),
     "optimization_level": (None, 0, 1, 2, 3, 4, 5),
-    "check": ("warn", "require", "off"),
+    "check": ("auto", "warn", "require", "off"),
 }
 
 
@@ -40,9 +40,9 @@ class BuildOptions(Options):
     timing_cache: str | os.PathLike[str] | None = field(default_factory=default_timing_cache)
     workspace: float | None = None
     embed_plugins: bool = False
-    check: str = "warn"
+    check: str = "auto"
     repair_seconds: float = 1800.0
-    tune: bool = False
+    tune: bool | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -65,7 +65,7 @@ class BuildOptions(Options):
         known = [option.name for option in dataclasses.fields(cls)]
         if unknown := sorted(set(keywords) - set(known)):
             raise InputError(f"Unknown option {unknown[0]!r}. There are: {', '.join(known)}.")
-        if keywords.get("tune") and "plugins" in keywords:
+        if keywords.get("tune") and keywords.get("plugins", "auto") != "auto":
             raise InputError("--tune chooses the plugins itself; leave out --plugins")
         return cls(**keywords)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from dataclasses import replace
 
 import onnx
 
 import onnx_patch
-from onnx_patch import PatchResult, pipeline
+from onnx_patch import PatchResult, Report, pipeline
 from onnx_patch.errors import OptionError
 from onnx_patch.graph.profile import Profile
 from onnx_patch.pipeline import Stage
@@ -35,21 +36,33 @@ def prepare(
     options: BuildOptions,
     tensorrt: TensorRT | None,
     marked: Collection[str] = (),
+    until: Stage = Stage.FINISH,
 ) -> PatchResult:
     """Without a TensorRT, it is for the CPU path. `marked` tensors become outputs too."""
     if options.precision == "bf16" and tensorrt and tensorrt.release.is_8_6:
         raise MissingError(f"{tensorrt} has no bfloat16. Use fp16, or TensorRT 10 or newer.")
+    return _run(model, *aim(model, options, tensorrt, marked), until)
+
+
+def _run(model: onnx.ModelProto, target: Target, profile: Profile, until: Stage) -> PatchResult:
     try:
-        return pipeline.run(model, *aim(model, options, tensorrt, marked))
+        result = pipeline.run(model, target, profile, until)
     except OptionError as error:
         raise InputError(str(error)) from None
+    if not target.options.frame:
+        return result
+    # The frames have their own shapes, which the other inputs' batch may follow.
+    low, usual, high = ({n: s[i] for n, s in result.profile.items()} for i in range(3))
+    given = BuildOptions(min_shapes=low, opt_shapes=usual, max_shapes=high)
+    return replace(result, profile=resolve_profile(result.model, given))
 
 
-def with_new_ends(model: onnx.ModelProto, options: BuildOptions) -> onnx.ModelProto:
+def with_new_ends(model: onnx.ModelProto, options: BuildOptions) -> PatchResult:
     """The model with the inputs and outputs that its engine has, and no other change."""
+    target, profile = aim(model, options, None)
     if not options.changes_ends:
-        return model
-    return pipeline.run(model, *aim(model, options, None), Stage.ENDS).model
+        return PatchResult(model, Report(), profile)
+    return _run(model, target, profile, Stage.ENDS)
 
 
 def aim(

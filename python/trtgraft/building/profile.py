@@ -46,6 +46,11 @@ def format_shape(shape: tuple[Dimension, ...]) -> str:
     return "x".join("?" if extent is None else str(extent) for extent in shape) or "scalar"
 
 
+def format_shapes(shapes: Mapping[str, Shape]) -> str:
+    """Shapes as the shape flags spell them."""
+    return ",".join(f"{name}:{format_shape(shape)}" for name, shape in shapes.items())
+
+
 def resolve_profile(model: onnx.ModelProto, options: BuildOptions) -> Profile:
     """The smallest, usual and largest shape of every input.
 

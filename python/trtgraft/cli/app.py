@@ -22,7 +22,7 @@ from trtgraft.cli.triton import triton
 app = typer.Typer(
     help="Graft fast, exact CUDA operators into an ONNX model, then build, check and serve "
     "its TensorRT engine.",
-    epilog="Exit status: 0 done, 1 the comparison failed, 2 bad input or something missing.",
+    epilog="Exit status: 0 done, 1 wrong values, 2 bad input or something missing, 3 inconclusive.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

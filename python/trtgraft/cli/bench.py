@@ -29,7 +29,7 @@ def bench(
 ) -> None:
     """Time a model on TensorRT alone and with trtgraft's plugins, or time an engine."""
     import trtgraft
-    from trtgraft.comparing.results import format_shapes
+    from trtgraft.building.profile import format_shapes
     from trtgraft.runtime.timing import ALONE, GRAFTED
 
     with progress(f"Building and timing {model.name}") as update:

@@ -48,7 +48,7 @@ def build(
     from trtgraft.tensorrt import find_tensorrt
 
     show_log("trtgraft.build")
-    with progress(f"{'Tuning' if 'tune' in options else 'Building'} {model.name}") as update:
+    with progress(f"{'Tuning' if options.get('tune') else 'Building'} {model.name}") as update:
         result = trtgraft.build(
             model,
             output,
@@ -64,8 +64,10 @@ def build(
     _print_result(result)
     size, precision = mebibytes(output.stat().st_size), options.get("precision", "fp32")
     say(f"Wrote {output} ({size}, {precision}, {find_tensorrt()}) in {result.seconds:.1f} s")
+    if result.speedup:
+        say(f"It runs at {result.speedup:.2f}x the speed of an engine with no speed-ups.", "bold")
     if result.trials:
-        say(f"To repeat this choice without --tune: {result.flags}")
+        say(f"To repeat this choice with no tuning: {result.flags} --no-tune".replace("  ", " "))
 
 
 def _to_dict(result: "BuildResult") -> dict[str, Any]:
@@ -81,8 +83,10 @@ def _to_dict(result: "BuildResult") -> dict[str, Any]:
         "trials": [{name: getattr(each, name) for name in fields} for each in result.trials]
         or None,
         "check": result.check and result.check.to_dict(),
+        "cpu_check": result.cpu_check and result.cpu_check.to_dict(),
         "unchecked": result.unchecked,
         "flags": result.flags,
+        "speedup": result.speedup,
         "repairs": [repair.to_dict() for repair in result.repairs],
     }
 
@@ -100,12 +104,13 @@ def _print_result(result: "BuildResult") -> None:
     for repair in result.repairs:
         say(f"Repair: {repair.reason}.", "yellow")
         say(f"  Next time, skip the search with: {repair.flags}")
-    if result.check and result.check.passed:
-        for text in result.check.notes:
+    check = result.check or result.cpu_check
+    if check and check.passed:
+        for text in check.notes:
             say_aside(text, "yellow")
-        say(f"{result.check.verdict}.", "green")
-    elif result.check:
-        print_comparison(result.check)
+        say(f"{check.verdict}.", "green")
+    elif check:
+        print_comparison(check)
 
 
 def _print_trials(trials: "Sequence[Candidate]") -> None:

@@ -30,6 +30,13 @@ def compare(
     engine: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Check this engine, and build none.")
     ] = None,
+    answers: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="OUT.npz",
+            help="Judge these outputs, made elsewhere from --inputs. Repeat it for each set.",
+        ),
+    ] = None,
     device: Annotated[
         Device | None, typer.Option(help="cuda if there is a GPU, and otherwise cpu.")
     ] = None,
@@ -51,6 +58,7 @@ def compare(
         result = trtgraft.compare(
             model,
             engine,
+            answers=answers or None,
             device=device,
             atol=atol,
             rtol=rtol,
@@ -71,7 +79,8 @@ def compare(
 
 
 def print_comparison(result: "Comparison") -> None:
-    from trtgraft.comparing.results import format_shapes, format_share
+    from trtgraft.building.profile import format_shapes
+    from trtgraft.comparing.results import format_share
 
     rows = table(
         "Inputs", "Output", "Result", "Tolerance used", "Errors", numeric=("Tolerance used",)

@@ -45,7 +45,9 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
                 err.print_exception()
             say_aside(f"error: {_describe(error)}", "red")
             if isinstance(error, CheckError):
-                raise typer.Exit(COMPARISON_FAILED) from None
+                raise typer.Exit(
+                    INCONCLUSIVE if error.inconclusive else COMPARISON_FAILED
+                ) from None
         raise typer.Exit(CANNOT_PROCEED)
 
     return run

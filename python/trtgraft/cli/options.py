@@ -123,12 +123,16 @@ _GROUPS = {
     "Checking": (
         Flag(
             "--check MODE",
-            Literal["warn", "require", "off"],
-            "Compare the engine with ONNX Runtime, and repair it if it is wrong. If it stays "
-            "wrong, say so (warn, the default) or write nothing and exit 1 (require).",
+            Literal["auto", "warn", "require", "off"],
+            "Compare the engine with ONNX Runtime, and repair it if it is wrong. Refuse one that "
+            "stays wrong or inconclusive (auto, the default), also one that cannot be checked "
+            "(require), or only say so (warn). off skips the check.",
         ),
         Flag("--repair-seconds S", float, "How long to search for a repair: 1800, or 0 for none."),
         Flag("--tune", bool, "Time every choice of plugins, and keep the fastest that is right."),
+        _switch(
+            "--no-tune", "tune", False, "Do not time the engine against one with no speed-ups."
+        ),
     ),
 }
 BUILDING = ("Rewriting", "Shapes", "Builder", "Inputs")

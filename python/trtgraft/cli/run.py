@@ -19,7 +19,7 @@ from trtgraft.destination import check_destination
 from trtgraft.errors import InputError
 
 
-@takes(*BUILDING)
+@takes(*BUILDING, "Checking")
 def run(
     model: ModelOrEngine,
     output: Annotated[
@@ -52,9 +52,9 @@ def run(
         if len(given.sets) > 1:
             raise InputError(f"run takes one set of inputs, and --inputs gives {len(given.sets)}")
         check_destination(output, model, *given.files)
-        outputs = (engine or open_session(source, vars(given.options) | {"check": "off"})).run(
-            given.usual
-        )
+        outputs = (
+            engine or open_session(source, vars(given.options) | {"inputs": dict(given.usual)})
+        ).run(given.usual)
     for text in given.notes:
         say_aside(text, "yellow")
     write_arrays(output, outputs)

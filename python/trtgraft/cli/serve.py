@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from trtgraft.cli.console import show_log
-from trtgraft.cli.options import AllowHostCode, Device, takes
+from trtgraft.cli.options import BUILDING, AllowHostCode, Device, takes
 from trtgraft.errors import InputError, MissingError
 from trtgraft.serving.settings import Batching, Settings
 
@@ -28,7 +28,7 @@ MaxBatch = Annotated[
 ]
 
 
-@takes("Rewriting", "Shapes", "Builder")
+@takes(*BUILDING, "Checking")
 def serve(
     models: Annotated[
         list[Path],

@@ -11,6 +11,7 @@ from trtgraft.building.preparation import with_new_ends
 from trtgraft.comparing.reference import Expectation, Reference, Runs
 from trtgraft.comparing.results import Case, Comparison
 from trtgraft.comparing.tolerances import Tolerance
+from trtgraft.errors import InputError
 from trtgraft.inputs import Inputs, shapes_of
 
 # Answers up to this size in all are kept for the next candidate. The others are computed anew.
@@ -60,6 +61,8 @@ class Expectations:
         return Comparison(subject, tolerance, (), tuple(cases), None, tuple(notes))
 
     def _work_ahead(self) -> None:
+        if not self._inputs.sets:
+            raise InputError(" ".join(self._inputs.notes))
         self._reference = Reference(self.model)
         for name in self._inputs.sets:
             if self._is_stopped or sum(each.size for each in self._kept.values()) >= _KEPT_BYTES:
@@ -73,7 +76,7 @@ class Expectations:
 
 def model_as_meant(model: onnx.ModelProto, options: BuildOptions) -> onnx.ModelProto:
     """The unpatched model, unless the options change its meaning on purpose."""
-    model = with_new_ends(model, options)
+    model = with_new_ends(model, options).model
     if not options.legacy_half_pixel:
         return model
     return onnx_patch.patch(model, "required", keep=options.keep, legacy_half_pixel=True).model

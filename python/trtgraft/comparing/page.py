@@ -9,9 +9,10 @@ from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 from onnx_patch import Entry
+from trtgraft.building.profile import format_shapes
 from trtgraft.comparing.checks import Check, Outcome
 from trtgraft.comparing.heat import heat_png, legend_png
-from trtgraft.comparing.results import Case, Comparison, Culprit, format_shapes, format_share
+from trtgraft.comparing.results import Case, Comparison, Culprit, format_share
 
 LayerTimes = Sequence[tuple[str, float]]
 

@@ -13,11 +13,11 @@ from polygraphy.logger import G_LOGGER
 from onnx_patch import ModelError
 from onnx_patch.graph.protos import all_nodes, is_plugin
 from onnx_patch.onnx_runtime import open_onnxruntime
+from trtgraft.building.profile import format_shapes
 from trtgraft.comparing.adapting import Adaptation, adaptations, producers_of
 from trtgraft.comparing.checks import Array, Check
 from trtgraft.comparing.kinds import Rules
 from trtgraft.comparing.kinds.detections import Detections
-from trtgraft.comparing.results import format_shapes
 from trtgraft.comparing.rounding import with_rounding
 from trtgraft.comparing.tolerances import Tolerance
 from trtgraft.comparing.yardstick import Yardstick

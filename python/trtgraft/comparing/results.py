@@ -6,14 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnx_patch import Entry
-from trtgraft.building.profile import Shape, format_shape
+from trtgraft.building.profile import Shape
 from trtgraft.comparing.checks import Check, Outcome
 from trtgraft.comparing.tolerances import Tolerance
-
-
-def format_shapes(shapes: Mapping[str, Shape]) -> str:
-    """Shapes as the shape flags spell them."""
-    return ",".join(f"{name}:{format_shape(shape)}" for name, shape in shapes.items())
 
 
 def format_share(used: float) -> str:

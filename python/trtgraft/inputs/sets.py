@@ -1,36 +1,41 @@
 """From `inputs=` to named sets of feeds, and the profile that admits them."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from onnx_patch.graph.profile import Profile
 from onnx_patch.graph.protos import fed_inputs
 from trtgraft._library import MAX_RANK
 from trtgraft.building.options import BuildOptions
+from trtgraft.building.preparation import with_new_ends
 from trtgraft.building.profile import (
     LARGEST_EXTENT,
-    Profile,
     Shape,
     format_shape,
+    format_shapes,
     holds_integers,
     resolve_profile,
     resolve_values,
 )
 from trtgraft.errors import InputError
+from trtgraft.inputs import sizes
 from trtgraft.inputs.files import Sample, files_in, is_archive, read_archive, read_sample
 from trtgraft.inputs.fitting import Colours, Fitter, could_take
-from trtgraft.inputs.noise import Feeds, noise_sets, shapes_of
-from trtgraft.runtime.specs import TensorSpec, host_array, in_order, spec_of
+from trtgraft.inputs.made_up import Feeds, looks_like_picture, make_up, shapes_of
+from trtgraft.runtime.specs import TensorSpec, host_array, in_order, input_specs
 
 _Item = str | os.PathLike[str] | Mapping[str, Any]
 InputSource = _Item | Sequence[_Item] | None
 
-# Each set costs a run of the reference on the CPU, and its outputs are kept.
+# Each set costs a run of the reference on the CPU.
 _FILES_PER_FOLDER = 16
+_CORNERS = {"opt shapes": 1, "smallest shapes": 0, "largest shapes": 2}
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,13 @@ class Inputs:
     options: BuildOptions
     notes: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
+    make_usual: Callable[[], Feeds] | None = None
+    """For made-up sets, which may be smaller than the opt shapes, or none at all."""
 
-    @property
+    @functools.cached_property
     def usual(self) -> Feeds:
         """The set to time."""
-        return next(iter(self.sets.values()))
+        return self.make_usual() if self.make_usual else next(iter(self.sets.values()))
 
 
 def resolve_inputs(
@@ -57,28 +64,25 @@ def resolve_inputs(
     inputs: InputSource = None,
     *,
     fill: bool = True,
-    timed: bool = False,
 ) -> Inputs:
-    """The sets for a model, or for an engine's inputs. With no `inputs` they are noise.
+    """The sets for a model, or for an engine's inputs. With no `inputs` they are made up.
 
     A mapping or an .npz file is one set, taken as it is. Pictures and .npy files are fitted, and
-    with `fill` an input that gets none of them gets noise. The shapes become the model's profile
-    if `options` has none. No noise is made that neither a check nor a timing would read.
+    with `fill` an input that gets none of them is made up. The shapes become the model's profile
+    if `options` has none.
     """
-    if inputs is None and options.check == "off" and not options.tune and not timed:
-        return Inputs({}, options)
-    specs, values = _specs(model, options, inputs is None)
+    specs, values, ended = _specs(model, options, inputs is None)
     colours = Colours(options.mean, options.std, options.bgr)
     reading = _Reading(specs, colours)
     for item in _items(inputs):
         reading.add(item)
     given = [*reading.whole, *reading.fitted_sets(values, fill)]
-    if (colours.normalises or colours.bgr) and not any(
-        f.saw_pictures for f in reading.fitters.values()
-    ):
+    has_pictures = options.frame or any(each.saw_pictures for each in reading.fitters.values())
+    has_pictures = has_pictures or (inputs is None and any(map(looks_like_picture, specs)))
+    if (colours.normalises or colours.bgr) and not has_pictures:
         raise InputError("--mean, --std and --bgr apply to pictures, and --inputs gives none.")
     if inputs is None:
-        return Inputs(noise_sets(specs, values), options)
+        return _made_up(ended, specs, values, options, colours)
 
     sets: dict[str, Feeds] = {}
     for label, feeds in given:
@@ -87,7 +91,7 @@ def resolve_inputs(
             sets[name] = _checked(feeds, specs)
         except InputError as error:
             raise (InputError(f"{name}: {error}") if len(given) > 1 else error) from None
-    if isinstance(model, onnx.ModelProto) and not options.has_shapes:
+    if isinstance(model, onnx.ModelProto) and not (options.has_shapes or options.frame):
         options = _admitting(options, [_profile_of(model, feeds) for feeds in sets.values()])
     return Inputs(sets, options, tuple(reading.notes), tuple(reading.files))
 
@@ -104,13 +108,54 @@ def _profile_of(model: onnx.ModelProto, feeds: Feeds) -> dict[str, Shape]:
 
 
 def _specs(
-    model: onnx.ModelProto | Sequence[TensorSpec], options: BuildOptions, is_noise: bool
-) -> tuple[Sequence[TensorSpec], Profile]:
+    model: onnx.ModelProto | Sequence[TensorSpec], options: BuildOptions, is_made_up: bool
+) -> tuple[Sequence[TensorSpec], Profile, onnx.ModelProto | None]:
+    """The inputs, the ranges of those that hold shapes, and the model that has these inputs."""
     if not isinstance(model, onnx.ModelProto):
-        return model, {}
-    profile = resolve_profile(model, options) if options.has_shapes or is_noise else {}
-    specs = [spec_of(value, profile.get(value.name)) for value in fed_inputs(model.graph)]
-    return specs, resolve_values(model, options)
+        return model, {}, None
+    is_sized = options.has_shapes or (is_made_up and not options.frame)
+    profile: Profile = resolve_profile(model, options) if is_sized else {}
+    sizes.refuse_impossible(model, profile)
+    values = resolve_values(model, options)
+    if options.frame:
+        ended = with_new_ends(model, options)
+        model, profile = ended.model, ended.profile
+    return input_specs(model, profile), values, model
+
+
+def _made_up(
+    model: onnx.ModelProto | None,
+    specs: Sequence[TensorSpec],
+    values: Profile,
+    options: BuildOptions,
+    colours: Colours,
+) -> Inputs:
+    """Sets at the opt, smallest and largest shapes, as far as these differ and are in reach."""
+    profile = {s.name: (s.min_shape or (), s.opt_shape or (), s.max_shape or ()) for s in specs}
+    sets: dict[str, Feeds] = {}
+    seen: list[tuple[sizes.Shapes, sizes.Shapes]] = []
+    notes = []
+    corners = _CORNERS if model and options.check != "off" else {}
+    for name, index in corners.items():
+        wanted, held = sizes.corner(profile, index), sizes.corner(values, index)
+        if not model or (wanted, held) in seen:
+            continue
+        seen.append((wanted, held))
+        shapes = sizes.within_limits(model, sizes.corner(profile, 0), wanted)
+        if shapes != wanted:
+            instead = f"{format_shapes(shapes)} stands in" if shapes else "they are not checked"
+            notes.append(
+                f"The {name}, {format_shapes(wanted)}, are beyond the check's limits of "
+                f"{sizes.LIMITS}, so {instead}. --inputs are checked at any size."
+            )
+            if shapes is None or (shapes, held) in seen:
+                continue
+            seen.append((shapes, held))
+        sets[name if shapes == wanted else f"{name}, reduced"] = make_up(
+            specs, shapes, held, colours, seed=len(sets)
+        )
+    usual = sizes.corner(profile, 1), sizes.corner(values, 1)
+    return Inputs(sets, options, tuple(notes), (), lambda: make_up(specs, *usual, colours))
 
 
 def _items(inputs: InputSource) -> list[_Item]:
@@ -150,7 +195,7 @@ class _Reading:
         self.notes: list[str] = []
         self.files: list[Path] = []
         self.fitters = {spec.name: Fitter(spec, colours) for spec in specs}
-        self._specs = specs
+        self._specs, self._colours = specs, colours
         self._named: dict[str, list[tuple[str, Sample]]] = {}
         self._unnamed: list[tuple[Path, Sample]] = []
 
@@ -187,11 +232,11 @@ class _Reading:
             row = {name: column[index % len(column)] for name, column in columns.items()}
             feeds = {name: array for name, (_, array) in row.items()}
             if fill:
-                feeds = {**self._noise_beside(feeds, values), **feeds}
+                feeds = {**self._made_up_beside(feeds, values), **feeds}
             sets.append((", ".join(label for label, _ in row.values()), feeds))
         if sets and fill:
             self.notes += [
-                f"Input {name!r} gets noise. Give it a file with --inputs {name}=PATH."
+                f"Input {name!r} is made up. Give it a file with --inputs {name}=PATH."
                 for name in self.fitters
                 if name not in columns and name not in values
             ]
@@ -226,8 +271,8 @@ class _Reading:
             assigned.setdefault(takers[0].name, []).append((path.name, sample))
         return assigned
 
-    def _noise_beside(self, feeds: Feeds, values: Profile) -> Feeds:
-        """Noise for the other inputs, whose named axes follow those of `feeds`."""
+    def _made_up_beside(self, feeds: Feeds, values: Profile) -> Feeds:
+        """The other inputs, whose named axes follow those of `feeds`."""
         extents = {
             axis: extent
             for spec in self._specs
@@ -243,7 +288,8 @@ class _Reading:
             for spec in self._specs
             if spec.name not in feeds
         ]
-        return next(iter(noise_sets(others, values).values()))
+        shapes = {spec.name: spec.opt_shape or () for spec in others}
+        return make_up(others, shapes, sizes.corner(values, 1), self._colours)
 
     def _takes(self) -> str:
         listed = ", ".join(f"{spec.name!r} of {format_shape(spec.shape)}" for spec in self._specs)

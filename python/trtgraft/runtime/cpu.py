@@ -11,11 +11,12 @@ from onnx_patch import PatchResult
 from onnx_patch.graph.profile import NAMELESS_AXES
 from onnx_patch.graph.protos import fed_inputs
 from trtgraft import cuda
+from trtgraft.building.job import job_of_model
 from trtgraft.building.metadata import recorded_options
 from trtgraft.building.options import BuildOptions
 from trtgraft.errors import InputError
 from trtgraft.runtime.interpreter import Program
-from trtgraft.runtime.specs import host_array, spec_of
+from trtgraft.runtime.specs import host_array, input_specs, spec_of
 
 
 class CpuRunner:
@@ -25,9 +26,8 @@ class CpuRunner:
         if options.precision == "bf16":
             raise InputError("ONNX Runtime has no bf16 arithmetic on the CPU. Use fp32 or fp16.")
         patched = prepared.model
-        self.inputs = tuple(
-            spec_of(v, prepared.profile.get(v.name)) for v in fed_inputs(patched.graph)
-        )
+        self.inputs = input_specs(patched, prepared.profile)
+        self.job = job_of_model(patched)
         self.built_with: dict[str, Any] | None = recorded_options(options)
         self.outputs = tuple(spec_of(value) for value in patched.graph.output)
         self._program = Program(patched.graph, patched)

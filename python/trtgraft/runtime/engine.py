@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from onnx_patch.tensorrt.rewrites.passed_inputs import name_in_model
 from trtgraft import cuda
+from trtgraft.building.job import job_of_plan
 from trtgraft.building.metadata import EngineMetadata, read_metadata
 from trtgraft.cuda.context import capture_lock
 from trtgraft.errors import InputError, MissingError
@@ -92,7 +93,7 @@ class Engine:
                 f"again from its ONNX model.\n{self.tensorrt.log.errors_since(started)}"
             )
         metadata = read_metadata(self.native.name)
-        self.built_with = metadata.options
+        self.built_with, self.job = metadata.options, job_of_plan(plan)
         names = [self.native.get_tensor_name(i) for i in range(self.native.num_io_tensors)]
         fed = [n for n in names if self.native.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
         inputs = metadata.in_model_order("inputs", fed)
@@ -146,6 +147,7 @@ class Engine:
             bounds = [tuple(each) for each in engine.get_tensor_profile_shape(name, 0)]
         stored = np.dtype(_DTYPES[kind])
         spec = TensorSpec(name, metadata.dtypes.get(name_in_model(name), stored), shape, *bounds)
+        spec = replace(spec, frame=self.job.frames.get(name))
         return Port(spec, stored, engine.get_tensor_location(name) == trt.TensorLocation.HOST)
 
 

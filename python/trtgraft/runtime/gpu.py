@@ -53,7 +53,7 @@ class GpuRunner:
         self.outputs = tuple(
             replace(p.spec, name=name_in_model(p.spec.name)) for p in engine.outputs
         )
-        self.built_with = engine.built_with
+        self.built_with, self.job = engine.built_with, engine.job
         self._host_ports = any(port.on_host for port in (*engine.inputs, *engine.outputs))
         self._narrows = any(port.stored != port.spec.dtype for port in engine.inputs)
         self._layouts: dict[object, _Layout] = {}

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from onnx_patch import PatchResult, Report
 from trtgraft import cuda
+from trtgraft.building.job import Job
 from trtgraft.building.options import BuildOptions
 from trtgraft.errors import InputError
 from trtgraft.runtime.cpu import CpuRunner
@@ -46,6 +47,7 @@ class BaseSession:
         self.inputs: tuple[TensorSpec, ...] = runner.inputs
         self.outputs: tuple[TensorSpec, ...] = runner.outputs
         self.built_with: dict[str, Any] | None = runner.built_with
+        self.job: Job = runner.job
         if isinstance(runner, GpuRunner):
             _closed_at_exit(runner.engine.context).add(self)
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from onnx_patch.graph.protos import Dimension, declared_dtype, declared_shape
+from onnx_patch.graph.profile import Profile
+from onnx_patch.graph.protos import Dimension, declared_dtype, declared_shape, fed_inputs
+from trtgraft.building.job import FrameFormat, job_of_model
 from trtgraft.building.profile import Shape, fits, format_shape
 from trtgraft.errors import InputError
 
@@ -30,11 +32,15 @@ class TensorSpec:
     opt_shape: Shape | None = None
     max_shape: Shape | None = None
     has_rank: bool = True
+    frame: FrameFormat | None = None
+    """Set for an input that takes a camera's frame."""
 
     def check(self, dtype: np.dtype[Any], shape: Shape) -> None:
         """Raise InputError unless an array of this type and shape can be fed here."""
         if dtype != self.dtype:
             raise InputError(f"Input {self.name!r} must be {self.dtype}, not {dtype}.")
+        if self.frame and (problem := self._misfit(self.frame.order, shape)):
+            raise InputError(f"Input {self.name!r} {problem}.")
         if self.has_rank and not fits(shape, self.shape):
             raise InputError(
                 f"Input {self.name!r} must have the shape {format_shape(self.shape)}, "
@@ -48,6 +54,30 @@ class TensorSpec:
                 f"Input {self.name!r} has the shape {format_shape(shape)}, outside the profile "
                 f"{format_shape(low)} to {format_shape(high)}. Build with a wider one."
             )
+
+    def _misfit(self, order: str, shape: Shape) -> str | None:
+        if order == "nv12":
+            if len(shape) != 3 or shape[1] % 3 or shape[2] % 2:
+                return (
+                    f"takes NV12 as [N, H * 3 / 2, W] with H and W even, not {format_shape(shape)}"
+                )
+        elif len(shape) != 4 or shape[3] != self.shape[3]:
+            return f"takes {order} frames as [N, H, W, {self.shape[3]}], not {format_shape(shape)}"
+        width, height = shape[2], shape[1] * 2 // 3 if order == "nv12" else shape[1]
+        if self.max_shape and max(width, height) > self.max_shape[2]:
+            return (
+                f"takes frames whose longer side is at most {self.max_shape[2]}, not "
+                f"{width}x{height}. Build with a larger --frame"
+            )
+        return None
+
+
+def input_specs(model: onnx.ModelProto, profile: Profile) -> tuple[TensorSpec, ...]:
+    frames = job_of_model(model).frames
+    return tuple(
+        replace(spec_of(value, profile.get(value.name)), frame=frames.get(value.name))
+        for value in fed_inputs(model.graph)
+    )
 
 
 def spec_of(

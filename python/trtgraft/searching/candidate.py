@@ -5,9 +5,10 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx_patch import PatchResult, Report
+from onnx_patch.graph.profile import Profile
 from trtgraft.building.options import BuildOptions
 from trtgraft.comparing.results import Comparison
 
@@ -49,6 +50,14 @@ def applied(options: BuildOptions, changes: Iterable[Change]) -> BuildOptions:
     return options
 
 
+class Verdict(NamedTuple):
+    """What decides whether an engine is used. It is plain data, to be cached beside the engine."""
+
+    problem: str | None
+    inconclusive: bool
+    unchecked: str | None
+
+
 @dataclass(frozen=True)
 class Candidate:
     """`options` are the user's, after the `repairs` and then the `choices` that tuning made."""
@@ -57,8 +66,9 @@ class Candidate:
     repairs: tuple[Change, ...] = ()
     choices: tuple[Change, ...] = ()
     report: Report = field(default_factory=Report)
+    profile: Profile = field(default_factory=dict)
     prepared: PatchResult | None = field(default=None, repr=False)
-    """Kept only where it is what runs, on the CPU path."""
+    """Kept where no engine can run, to run on the CPU path in its place."""
     plan: bytes = field(default=b"", repr=False)
     failure: Exception | None = None
     """Why there is no engine."""
@@ -89,6 +99,18 @@ class Candidate:
         checks = [check for case in self.check.cases for check in case.checks if not check]
         worst = next((check for check in checks if check.failed), checks[0])
         return f"{self.check.verdict}. '{worst.output}': {worst.summary}"
+
+    @property
+    def verdict(self) -> Verdict:
+        if not (self.check and self.problem):
+            return Verdict(self.problem, False, self.unchecked)
+        if not self.check.failed:
+            advice = "Give real data with --inputs"
+            advice += ", or build in fp32." if self.options.precision != "fp32" else "."
+        else:
+            advice = f"{self.check.culprit.explanation} " if self.check.culprit else ""
+            advice += "Try --plugins none, another --optimization-level, or more --repair-seconds."
+        return Verdict(f"{self.problem}. {advice}", not self.check.failed, self.unchecked)
 
     @property
     def error(self) -> tuple[bool, bool, int, float]:

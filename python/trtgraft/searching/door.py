@@ -12,15 +12,16 @@ import onnx
 
 from onnx_patch import ModelError
 from trtgraft.building.builder import building_tensorrt
+from trtgraft.building.options import BuildOptions
 from trtgraft.building.progress import Progress, silent
 from trtgraft.errors import BuildError, CheckError, CudaError, InputError
 from trtgraft.inputs import Inputs
 from trtgraft.runtime.engine import runnable_tensorrt
-from trtgraft.searching.candidate import Candidate
+from trtgraft.searching.candidate import Candidate, Verdict
 from trtgraft.searching.fixes import is_fixable
 from trtgraft.searching.repairing import repair
 from trtgraft.searching.search import Search
-from trtgraft.searching.tuning import tune
+from trtgraft.searching.tuning import keep_faster, tune
 
 _log = logging.getLogger("trtgraft.build")
 
@@ -52,33 +53,46 @@ def find_engine(model: onnx.ModelProto, inputs: Inputs, progress: Progress = sil
     with contextlib.closing(Search(model, inputs, tensorrt, progress)) as search:
         with phase("build"):
             best = _first(search)
-        if options.check == "off" or not search.on_gpu:
-            reason = "the check is off" if options.check == "off" else tensorrt.can_run()
-            best = replace(best, unchecked=reason)
+        if options.check == "off":
+            best = replace(best, unchecked="the check is off")
         else:
             with phase("check"):
                 best = _checked(search, best)
-        may_repair = not best.unchecked and options.repair_seconds > 0
+        may_repair = (best.check or not best.unchecked) and options.repair_seconds > 0
         if may_repair and (is_fixable(best.failure) if best.failure else best.is_wrong):
             with phase("repair"):
                 best = repair(search, best, options.repair_seconds)
         if options.tune:
             with phase("tune"):
                 best, trials = tune(search, best)
+        elif options.tune is None and search.on_gpu and _has_speed_ups(best):
+            with phase("tune"):
+                best, trials = keep_faster(search, best)
     if best.failure:
         raise best.failure
     return Found(best, trials, phases)
 
 
-def accept(best: Candidate) -> None:
-    """Raises `CheckError` unless its options let this candidate be used."""
-    options = best.options
-    problem = best.problem or (best.unchecked and f"The engine was not checked: {best.unchecked}")
-    if options.check == "off" or not problem:
+def accept(verdict: Verdict, options: BuildOptions, otherwise: str) -> None:
+    """Raises `CheckError`, which ends in `otherwise`, unless the options let the engine be used."""
+    problem, inconclusive, unchecked = verdict
+    if options.check == "off":
         return
-    if options.check == "require" or (options.tune and best.problem):
-        raise CheckError(f"{problem.rstrip('.')}. No engine was written.")
-    _log.warning("%s", problem)
+    if problem and (options.check != "warn" or options.tune):
+        raise CheckError(f"{problem} {otherwise}", inconclusive and options.check == "auto")
+    if unchecked and options.check == "require":
+        raise CheckError(f"The engine was not checked: {unchecked}. {otherwise}")
+    if problem:
+        _log.warning("%s", problem)
+    if unchecked:
+        _log.warning("The engine was not checked: %s.", unchecked.rstrip("."))
+
+
+def _has_speed_ups(best: Candidate) -> bool:
+    """Whether it is right, and `auto` chose something in it for speed alone."""
+    is_right = best.check is not None and best.check.passed
+    chose = best.options.plugins == "auto" and any(e.for_speed for e in best.report.entries)
+    return is_right and chose
 
 
 def _first(search: Search) -> Candidate:
@@ -97,5 +111,6 @@ def _checked(search: Search, first: Candidate) -> Candidate:
         if is_fixable(first.failure):
             search.expectations.wait()
     except (CudaError, InputError) as error:
-        return replace(first, unchecked=str(error))
+        reasons = filter(None, (first.unchecked, str(error).rstrip(".")))
+        return replace(first, unchecked="; nor was its graph, on the CPU: ".join(reasons))
     return first

@@ -43,8 +43,12 @@ class Search:
         self.model, self.inputs, self.options = model, inputs, inputs.options
         self.tensorrt, self.progress = tensorrt, progress
         self.on_gpu = tensorrt is not None and tensorrt.can_run() is None
+        # ONNX Runtime has no bfloat16, so in an engine's place the same graph runs in float32.
+        self._widens = bool(tensorrt) and not self.on_gpu and self.options.precision == "bf16"
         self.tolerance = tolerance or choose_tolerance(
-            model, self.options.precision, self.on_gpu and self.options.tf32
+            model,
+            "fp32" if self._widens else self.options.precision,
+            self.on_gpu and self.options.tf32,
         )
         self.expectations = Expectations(model, inputs)
         self.seconds: list[float] = []
@@ -63,19 +67,30 @@ class Search:
         try:
             self.progress("Patching the model", None)
             prepared = prepare(self.model, options, self.tensorrt, marked)
-            candidate = Candidate(options, tuple(repairs), tuple(choices), prepared.report)
+            candidate = Candidate(
+                options, tuple(repairs), tuple(choices), prepared.report, prepared.profile
+            )
             if self.tensorrt is None:
                 return replace(candidate, prepared=prepared)
-            if options.check != "off" and self.on_gpu:
-                # ONNX Runtime works on the CPU while TensorRT times kernels on the GPU.
+            if options.check != "off":
+                # ONNX Runtime works on the CPU while TensorRT builds.
                 self.expectations.start()
+            if not self.on_gpu and options.check != "off":
+                # The last stage writes what only TensorRT's parser reads.
+                wide = replace(options, precision="fp32") if self._widens else options
+                stand_in = prepare(self.model, wide, self.tensorrt, marked, Stage.PRECISION)
+                candidate = replace(candidate, prepared=stand_in, unchecked=self.tensorrt.can_run())
+                if marked:
+                    return candidate
             return replace(candidate, plan=build_plan(self.model, prepared, options, self.progress))
         finally:
             self.seconds.append(time.monotonic() - started)
 
     def open(self, candidate: Candidate) -> BaseSession:
         """An engine that builds may still not open here."""
-        options = candidate.options
+        options = (
+            replace(candidate.options, precision="fp32") if self._widens else candidate.options
+        )
         if candidate.prepared:
             return BaseSession.on_cpu(candidate.prepared, options)
         return BaseSession.on_gpu(candidate.plan, "the new engine", options.embed_plugins)

@@ -10,14 +10,14 @@ from dataclasses import replace
 from onnx_patch import ModelError
 from onnx_patch.graph.protos import all_nodes
 from trtgraft.building.preparation import prepare
-from trtgraft.errors import InputError
+from trtgraft.errors import CudaError, InputError
 from trtgraft.runtime.timing import ALONE, time_in_turns
 from trtgraft.searching.candidate import Candidate, Change, applied
 from trtgraft.searching.search import Search
 
 _log = logging.getLogger("trtgraft.build")
 
-# A later alternative must win by more than the timer's noise, so ties go to the simpler engine.
+# A later alternative must win by more than the timer's noise, so ties go to the earlier one.
 _MARGIN = 0.99
 _SECONDS_PER_TIMING = 0.6
 
@@ -27,8 +27,17 @@ def tune(search: Search, first: Candidate) -> tuple[Candidate, tuple[Candidate, 
     race = _Race(search, first)
     for choices in _alternatives(race.trials):
         race.enter(choices)
-    trials = (replace(t, chosen=t.choices == race.best.choices) for t in race.trials)
-    return race.best, tuple(trials)
+    return race.result()
+
+
+def keep_faster(search: Search, first: Candidate) -> tuple[Candidate, tuple[Candidate, ...]]:
+    """Our thresholds were measured on one GPU with one TensorRT, so this one gets its say."""
+    race = _Race(search, first)
+    # The engine in hand is right, whatever becomes of the GPU.
+    with contextlib.suppress(CudaError):
+        race.enter([])
+        race.enter([Change("no speed-ups", "plugins", "required")])
+    return race.result()
 
 
 def _alternatives(trials: list[Candidate]) -> Iterator[Sequence[Change]]:
@@ -79,6 +88,10 @@ class _Race:
             candidate = self._timed(candidate)
         self.trials.append(replace(candidate, plan=b"", prepared=None))
 
+    def result(self) -> tuple[Candidate, tuple[Candidate, ...]]:
+        trials = (replace(each, chosen=each.choices == self.best.choices) for each in self.trials)
+        return self.best, tuple(trials)
+
     def _timed(self, candidate: Candidate) -> Candidate:
         self._search.progress("Timing", None)
         rivals = [candidate, *([self.best] if self.best.milliseconds else [])]
@@ -86,6 +99,10 @@ class _Race:
             sessions = [stack.enter_context(self._search.open(each)) for each in rivals]
             mine, *others = time_in_turns(sessions, self._search.inputs.usual, _SECONDS_PER_TIMING)
         candidate = replace(candidate, milliseconds=mine.median)
+        for index, trial in enumerate(self.trials):
+            # Times that were taken in turns give the fairest ratio.
+            if others and trial.choices == self.best.choices:
+                self.trials[index] = replace(trial, milliseconds=others[0].median)
         if all(mine.median < _MARGIN * other.median for other in others):
             self.best = candidate
         return candidate
