@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trtgraft.api.compare import compare
     from trtgraft.api.session import Session
     from trtgraft.tensorrt import load_plugins
+    from trtgraft.viewing.answers import unpack_masks
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "library_path",
     "load_plugins",
     "ops",
+    "unpack_masks",
 ]
 
 # Imported on first use, so that the command line starts at once and without ONNX.
@@ -48,6 +50,7 @@ _HOMES = {
     "library_path": "_library",
     "load_plugins": "tensorrt",
     "Session": "api.session",
+    "unpack_masks": "viewing.answers",
 }
 
 

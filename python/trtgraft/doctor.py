@@ -23,6 +23,14 @@ _FIRST_DRIVER_OF_CUDA = {12: 525, 13: 580}
 _REINSTALL = "pip install --force-reinstall --no-deps ."
 _REBUILD = f"on this machine, and with CUDAARCHS unset: {_REINSTALL}"
 
+_TINY_MODEL = """
+<ir_version: 8, opset_import: ["" : 17]>
+tiny (float[1, 1, 1, 3] x) => (float[1, 1, 1, 5] y) <int64[8] pads = {0, 0, 0, 1, 0, 0, 0, 1}> {
+  size = Abs(x)
+  padded = Pad<mode = "reflect">(size, pads)
+  y = Neg(padded)
+}"""
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -165,18 +173,53 @@ def _tensorrt(gpu: cuda.DeviceInfo | None, can_register: bool) -> list[Finding]:
             findings.append(_fault("Plugins", str(error), _REINSTALL))
 
     cannot_build, cannot_run = tensorrt.can_build(), tensorrt.can_run()
+    plan = b""
     if cannot_build is None:
-        findings.append(Finding("Building engines", "ok", "works"))
+        try:
+            plan = _build_tiny_engine(tensorrt)
+            findings.append(Finding("Building engines", "ok", "works"))
+        except TrtgraftError as error:
+            return [*findings, _tensorrt_fault("Building engines", str(error), install)]
     elif cannot_run is None:
         findings.append(Finding("Building engines", "absent", cannot_build))
     else:
         mend = install if gpu else f"{install}, then set TRTGRAFT_HOST=rtx"
         findings.append(_tensorrt_fault("Building engines", cannot_build, mend))
     if cannot_run is None:
-        return [*findings, Finding("Running engines", "ok", "works")]
+        return [*findings, _running(plan, install)]
     if gpu:
         return [*findings, _tensorrt_fault("Running engines", cannot_run, install)]
     return [*findings, Finding("Running engines", "absent", "needs a GPU; --device cpu does not")]
+
+
+def _build_tiny_engine(tensorrt: installed.TensorRT) -> bytes:
+    """A plugin between two of TensorRT's own layers."""
+    from onnx.parser import parse_model
+
+    from trtgraft.building.builder import build_plan
+    from trtgraft.building.options import BuildOptions
+    from trtgraft.building.preparation import prepare
+
+    model = parse_model(_TINY_MODEL)
+    options = BuildOptions(plugins="all", optimization_level=0, timing_cache=None)
+    return build_plan(model, prepare(model, options, tensorrt), options)
+
+
+def _running(plan: bytes, install: str) -> Finding:
+    from trtgraft.runtime import BaseSession
+
+    if not plan:
+        return Finding("Running engines", "ok", "not tried, since none can be built here")
+    try:
+        with BaseSession.on_gpu(plan, "a tiny engine") as session:
+            found = (
+                session.run({"x": np.array([[[[-1, 2, -3]]]], np.float32)})["y"].ravel().tolist()
+            )
+    except TrtgraftError as error:
+        return _tensorrt_fault("Running engines", str(error), install)
+    if found != [-2, -1, -2, -3, -2]:
+        return _tensorrt_fault("Running engines", f"a tiny engine gives {found}", install)
+    return Finding("Running engines", "ok", "works")
 
 
 def _fault(part: str, reason: str, mend: str) -> Finding:

@@ -1,5 +1,6 @@
 """Machines that are not here are described to the doctor by stand-ins for driver and TensorRT."""
 
+import contextlib
 import sys
 from types import SimpleNamespace
 
@@ -54,7 +55,10 @@ def kernels(monkeypatch):
 
 @pytest.fixture
 def examine(monkeypatch):
-    def run(gpu, kind, version="", wheel_cuda=None):
+    def run(gpu, kind, version="", wheel_cuda=None, answer=(-2, -1, -2, -3, -2)):
+        session = contextlib.nullcontext(SimpleNamespace(run=lambda feeds: {"y": np.array(answer)}))
+        monkeypatch.setattr(doctor, "_build_tiny_engine", lambda tensorrt: b"plan")
+        monkeypatch.setattr("trtgraft.runtime.BaseSession.on_gpu", lambda *given: session)
         monkeypatch.delenv("TRTGRAFT_HOST", raising=False)
         monkeypatch.setattr(cuda, "is_available", lambda: gpu is not None)
         monkeypatch.setattr(cuda, "why_unavailable", lambda: None if gpu else "no driver")
@@ -81,6 +85,27 @@ def test_a_sound_machine(examine):
     assert (status, {each["state"] for each in found.values()}) == (0, {"ok"})
     assert "NVIDIA H100" in found["GPU"]["detail"]
     assert "TensorRT 10.16.0" in found["TensorRT"]["detail"]
+
+
+def test_an_engine_that_gives_wrong_values_does_not_work(examine):
+    status, found = examine(H100, "tensorrt", "10.16.0", answer=[0] * 5)
+    assert (status, found["Running engines"]["state"]) == (2, "fault")
+
+
+@pytest.mark.parametrize(
+    ("version", "runs"), [("8.6.1", False), ("10.7.0", False), ("10.8.0", True)]
+)
+def test_blackwell_needs_10_8(version, runs, examine):
+    _, found = examine(
+        cuda.DeviceInfo(0, "RTX 5090", (12, 0), 8 << 30, (13, 0)), "tensorrt", version
+    )
+    assert (found["Running engines"]["state"] == "ok") == runs
+
+
+@pytest.mark.engine
+def test_a_real_engine_is_built_and_run():
+    found = {each["part"]: each for each in run_cli("doctor", "--json").json()["findings"]}
+    assert found["Building engines"]["detail"] == found["Running engines"]["detail"] == "works"
 
 
 def test_rtx_does_not_run_on_hopper(examine):

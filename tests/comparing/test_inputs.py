@@ -6,6 +6,7 @@ from onnx.helper import make_node
 from PIL import Image
 
 from tests.cli.models import saved
+from tests.support import pictures
 from tests.support.cli import run_cli
 from tests.support.onnx_models import make_model, noise
 from trtgraft import InputError
@@ -186,3 +187,37 @@ def test_bytes_are_a_picture_however_they_are_arranged(channels, tmp_path):
         np.save(tmp_path / "bytes.npy", array)
         found = resolve(model, tmp_path / "bytes.npy").usual["image"]
         np.testing.assert_allclose(found, planes[None] / 255, rtol=1e-6)
+
+
+def test_strays_in_a_folder_are_passed_over(tmp_path):
+    model = make_model([make_node("Relu", ["x"], ["y"])], {"x": (1, 3, 8, 8)})
+    for name in ("Thumbs.db", "weights.h5", "clip.mpg", "._photo.png", "labels.txt"):
+        (tmp_path / name).write_bytes(b"no picture")
+    (tmp_path / "album.jpg").mkdir()
+    (tmp_path / "photo.png").write_bytes(pictures.encoded(pictures.pixels(8, 8)))
+    assert list(resolve(model, tmp_path).sets) == ["photo.png"]
+
+
+def test_a_colour_png_of_16_bits_is_refused(tmp_path):
+    model = make_model([make_node("Relu", ["x"], ["y"])], {"x": (1, 3, 8, 8)})
+    (tmp_path / "deep.png").write_bytes(pictures.png(1, 1, 16, b"\0" + b"\0\xff" * 3))
+    with pytest.raises(InputError, match=r"deep\.png has more than 8 bits"):
+        resolve(model, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_picture_is_read_or_named(kind, tmp_path):
+    model = make_model([make_node("Relu", ["x"], ["y"])], {"x": (1, 3, 8, 8)})
+    whole, generator = pictures.encoded(pictures.pixels(9, 7), kind), np.random.default_rng(0)
+    refused = 0
+    for _ in range(60):
+        damaged = bytearray(whole[: generator.integers(8, 2 * len(whole))])
+        damaged[generator.integers(min(len(damaged), 60))] ^= 1 << generator.integers(8)
+        (path := tmp_path / f"damaged.{kind.lower()}").write_bytes(damaged)
+        try:
+            resolve(model, path)
+        except InputError as error:
+            assert path.name in str(error)
+            refused += 1
+    assert refused

@@ -1,5 +1,7 @@
 """A Session on a GPU: buffers, graphs, shapes, types and threads."""
 
+import itertools
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +15,7 @@ from trtgraft._operator import TensorView
 from trtgraft.building.builder import build_plan
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import prepare
+from trtgraft.runtime import staging
 from trtgraft.tensorrt import find_tensorrt
 
 pytestmark = pytest.mark.engine
@@ -93,6 +96,37 @@ def test_buffers_are_reused(session):
     assert len(addresses) == 1
     assert session.device_memory == before
     assert session._runner._uploads.host.locked
+
+
+def test_a_pinned_array_is_sent_as_it_is(session, monkeypatch):
+    feeds = WRITER.feeds(HUGE)
+    pinned = cuda.pinned_empty(feeds["x"].shape, feeds["x"].dtype)
+    pinned[...] = feeds["x"]
+    assert pinned.nbytes >= staging._LARGE_BYTES
+    assert staging.is_pinned(pinned[1:]) and not staging.is_pinned(feeds["x"])
+    monkeypatch.delattr(staging, "copy_in_pieces")
+    np.testing.assert_array_equal(session.run(feeds | {"x": pinned})[Y], expected(feeds))
+
+
+@pytest.mark.parametrize("make", [np.empty, cuda.pinned_empty])
+def test_a_stream_answers_in_order_though_its_buffer_is_refilled(make, session):
+    sets = [WRITER.feeds(HUGE, seed=seed) for seed in range(3)]
+    buffer = make(sets[0]["x"].shape, np.float32)
+
+    def items():
+        for feeds in sets * 4:
+            buffer[...] = feeds["x"]
+            yield feeds | {"x": buffer}
+
+    results, wanted = list(session.stream(items())), list(map(expected, sets))
+    for found, right in zip(results, wanted * 4, strict=True):
+        np.testing.assert_array_equal(found[Y], right)
+
+
+def test_a_stream_may_be_left_early(session):
+    for outputs in session.stream(itertools.repeat(WRITER.feeds())):
+        np.testing.assert_array_equal(session.run(WRITER.feeds())[Y], outputs[Y])
+        break
 
 
 def test_a_strided_host_array(session):
@@ -240,3 +274,11 @@ def test_recent_opsets_mean_the_same_on_every_host():
         for sizes in (USUAL, LARGEST):
             feeds = writer.feeds(sizes)
             assert_close(session.run(feeds), on_cpu(writer.model(), feeds, plugins="none"))
+
+
+def test_an_engine_with_ultralytics_header_opens(plan, tmp_path):
+    text = json.dumps({"task": "detect", "names": {0: "cat", 1: "dog"}}).encode()
+    (path := tmp_path / "model.bin").write_bytes(len(text).to_bytes(4, "little") + text + plan)
+    with trtgraft.Session(path) as session:
+        assert session.job.names == ("cat", "dog")
+        np.testing.assert_array_equal(session.run(WRITER.feeds())[Y], expected(WRITER.feeds()))

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from trtgraft.comparing.results import Comparison
 from trtgraft.destination import check_destination
 from trtgraft.errors import CheckError, InputError
 from trtgraft.inputs import InputSource, resolve_inputs
+from trtgraft.runtime.header import header_for
 from trtgraft.searching.candidate import Candidate, Change
 from trtgraft.searching.door import accept, find_engine
 
@@ -72,6 +73,7 @@ def build(
         raise InputError("--report shows the check; leave out --check off")
     if report is not None and Path(report).resolve() == path.resolve():
         raise InputError(f"--report and --output are both {path}")
+    header = header_for(loaded, chosen)
     given = resolve_inputs(loaded, chosen, inputs)
     source = None if isinstance(model, onnx.ModelProto) else Path(model)
     for destination in (path, *([] if report is None else [Path(report)])):
@@ -86,7 +88,7 @@ def build(
             file.write(render_page(title, best.check, {}, repairs))
     elif report is not None:
         _log.warning("%s is not written, since there is no check to show.", report)
-    _deliver(best, path, source)
+    _deliver(replace(best, plan=header + best.plan), path, source)
     return BuildResult(
         path,
         best.report,

@@ -76,4 +76,7 @@ def _open(
     )
     if changed := [name for name, value in vars(options).items() if value != vars(defaults)[name]]:
         raise InputError(f"{changed[0]} applies to an ONNX model, and {label} is already built.")
-    return GpuRunner(Engine(plan, label, allow_host_code))
+    engine = Engine(plan, label, allow_host_code)
+    if engine.job.frames and (options.mean, options.std, options.bgr) != (None, None, False):
+        raise InputError(f"{label} takes frames, and has its --mean, --std and --bgr built in.")
+    return GpuRunner(engine)

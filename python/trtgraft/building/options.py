@@ -19,6 +19,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "plugins": ("auto", "all", "required", "none"),
     "precision": ("fp32", "fp16", "bf16"),
     "optimization_level": (None, 0, 1, 2, 3, 4, 5),
+    "header": (None, "ultralytics"),
     "check": ("auto", "warn", "require", "off"),
 }
 
@@ -39,6 +40,7 @@ class BuildOptions(Options):
     optimization_level: int | None = None
     timing_cache: str | os.PathLike[str] | None = field(default_factory=default_timing_cache)
     workspace: float | None = None
+    header: str | None = None
     embed_plugins: bool = False
     check: str = "auto"
     repair_seconds: float = 1800.0

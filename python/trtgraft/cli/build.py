@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -41,6 +41,10 @@ def build(
         bool,
         typer.Option("--embed-plugins", help="Make an engine that opens without trtgraft."),
     ] = False,
+    header: Annotated[
+        Literal["ultralytics"] | None,
+        typer.Option(help='Start the file with the header that YOLO("x.engine") reads.'),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Patch a model, build its TensorRT engine, check it, and repair it if it is wrong."""
@@ -55,6 +59,7 @@ def build(
             report=report,
             progress=update,
             embed_plugins=embed_plugins,
+            header=header,
             **options,
         )
     warn_of_idle_keeps(result.report.unmatched)

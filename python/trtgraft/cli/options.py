@@ -78,6 +78,13 @@ _GROUPS = {
             bool,
             "Read linear Upsample and Resize of opsets 9 and 10 as half-pixel, as PyTorch meant.",
         ),
+        Flag(
+            "--frame ORDER:WxH",
+            list[str],
+            "Take a camera's bytes, as in bgr:1920x1080, and answer in its pixels. ORDER is rgb, "
+            "bgr, gray or nv12. Settings may follow, as in rgb:640x480,fit=crop.",
+            lambda texts: texts[0] if len(texts) == 1 else texts,
+        ),
         Flag("--outputs TENSOR", list[str], "Cut the model at this tensor. May be repeated."),
         Flag(
             "--nms LAYOUT",
@@ -85,6 +92,11 @@ _GROUPS = {
             "End a detector in NMS. Its outputs' layout is auto, yolov8, yolov8-obb, yolov5, "
             "corners or centers. Settings may follow, as in auto,score=0.25,iou=0.45,max=100.",
         ),
+    ),
+    "Pictures": (
+        _numbers("--mean", "Subtract this from pictures."),
+        _numbers("--std", "Then divide them by this."),
+        Flag("--bgr", bool, "The model takes blue first, as OpenCV reads pictures."),
     ),
     "Shapes": (
         _shapes("--min-shapes", "Smallest input shapes, as x:1x3x256x256,y:1x8, like trtexec's."),
@@ -116,9 +128,6 @@ _GROUPS = {
             "An .npz file of arrays by input name, an .npy file, a picture, or a folder of them. "
             "May be repeated.",
         ),
-        _numbers("--mean", "Subtract this from pictures."),
-        _numbers("--std", "Then divide them by this."),
-        Flag("--bgr", bool, "The model takes blue first, as OpenCV reads pictures."),
     ),
     "Checking": (
         Flag(
@@ -135,7 +144,7 @@ _GROUPS = {
         ),
     ),
 }
-BUILDING = ("Rewriting", "Shapes", "Builder", "Inputs")
+BUILDING = ("Rewriting", "Pictures", "Shapes", "Builder", "Inputs")
 
 
 def takes(*groups: str) -> Callable[[Command], Command]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from onnx_patch import Entry, Report
 
 
-@takes("Rewriting", "Shapes")
+@takes("Rewriting", "Pictures", "Shapes")
 def patch(
     model: Model,
     output: Annotated[
@@ -38,6 +38,8 @@ def patch(
     check_destination(output, model)
     if options.get("plugins") == "none":
         raise InputError("patch grafts plugins. For a file with none, use `trtgraft lower`")
+    if "frame" not in options and options.keys() & {"mean", "std", "bgr"}:
+        raise InputError("in patch, --mean, --std and --bgr apply only with --frame")
     result = prepare(onnx_patch.load(model), BuildOptions(**options), None)
     onnx_patch.save(result.model, output)
     warn_of_idle_keeps(result.report.unmatched)

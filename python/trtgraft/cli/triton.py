@@ -35,6 +35,7 @@ def triton(
     )
     from trtgraft.runtime import is_engine_file
     from trtgraft.runtime.engine import holds_host_code
+    from trtgraft.runtime.header import split_header
     from trtgraft.serving.batching import plan_batching
 
     if not is_engine_file(engine):
@@ -42,7 +43,7 @@ def triton(
     name = engine.stem if name is None else name
     with Session(engine, allow_host_code=allow_host_code) as session:
         plan = plan_batching(session, batching, max_batch)
-    content = engine.read_bytes()
+    _, content = split_header(engine.read_bytes())
     inputs, outputs = engine_signature(content, allow_host_code)
     config = triton_config(name, inputs, outputs, max_batch=plan.max_rows, instances=instances)
     write_repository(output, name, content, config)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from trtgraft.cuda.context import Resource, current_context
 from trtgraft.cuda.driver import check, cu, device_attribute
@@ -94,12 +96,29 @@ class PinnedMemory(Resource):
         pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self.bytes = np.frombuffer(pages, np.uint8)
         self.pointer = int(self.bytes.ctypes.data)
+        self.__array_interface__ = self.bytes.__array_interface__
         with self.context:
             (status,) = cu.cuMemHostRegister(self.pointer, len(pages), _REGISTER_PORTABLE)
         self.locked = self._live = not int(status)
 
     def _release(self) -> None:
         cu.cuMemHostUnregister(self.pointer)
+
+
+def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """A NumPy array that a session uploads with no copy. Making one is slow, so reuse it."""
+    like = np.broadcast_to(np.empty((), dtype), shape)
+    return np.ndarray(like.shape, like.dtype, np.asarray(PinnedMemory(like.nbytes)))
+
+
+def is_pinned(array: NDArray[Any]) -> bool:
+    """Whether a contiguous array lies in one block of pinned memory, whoever pinned it."""
+    kind, address = cu.CUpointer_attribute, array.ctypes.data
+    status, start = cu.cuPointerGetAttribute(kind.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
+    if int(status):
+        return False
+    status, size = cu.cuPointerGetAttribute(kind.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)
+    return not int(status) and int(start) <= address <= int(start) + int(size) - array.nbytes
 
 
 def upload(device: int, host: int, size: int, stream: int) -> None:

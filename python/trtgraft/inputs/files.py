@@ -1,7 +1,9 @@
 """Reads arrays and pictures. Nothing is unpickled, since that would run code from the file."""
 
+import re
 import zipfile
 import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,13 +17,21 @@ from trtgraft.errors import InputError
 Sample = NDArray[Any] | Image.Image
 
 
-def files_in(folder: Path) -> list[Path]:
-    """The arrays and pictures in a folder, by name."""
+# Pillow also claims videos, HDF5 and PostScript, which in a folder of pictures are strays.
+_FOLDER_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP")
+# Pillow would clip these to a byte, or keep only the top one.
+_DEEP = re.compile(r";16[BLN]")
+
+
+def files_in(folder: Path, *, arrays: bool = True) -> list[Path]:
+    """The pictures in a folder, and its arrays too if so told, by name."""
     formats = Image.registered_extensions()
-    suffixes = {".npz", ".npy", *(suffix for suffix in formats if formats[suffix] in Image.OPEN)}
-    files = [p for p in folder.iterdir() if p.suffix.lower() in suffixes and p.name[0] != "."]
-    if not files:
-        raise InputError(f"The folder {folder} holds no .npz file, .npy file or picture.")
+    suffixes = {suffix for suffix in formats if formats[suffix] in _FOLDER_FORMATS}
+    suffixes |= {".npz", ".npy"} if arrays else set()
+    named = (p for p in folder.iterdir() if p.suffix.lower() in suffixes and p.name[0] != ".")
+    if not (files := [path for path in named if not path.is_dir()]):
+        kinds = ".npz file, .npy file or picture" if arrays else "picture"
+        raise InputError(f"The folder {folder} holds no {kinds}.")
     return sorted(files)
 
 
@@ -49,12 +59,29 @@ def read_sample(path: Path) -> Sample:
     with path.open("rb") as stream:
         if path.suffix.lower() == ".npy":
             return _read_array(stream, f"Cannot read {path}")
-        try:
-            return ImageOps.exif_transpose(Image.open(stream))
-        except UnidentifiedImageError:
-            raise InputError(f"{path} is not an .npz file, an .npy file or a picture.") from None
-        except (OSError, Image.DecompressionBombError) as error:
-            raise InputError(f"Cannot read the picture {path}: {error}") from error
+        return read_picture(stream, str(path))
+
+
+def read_picture(
+    stream: IO[bytes],
+    label: str,
+    formats: Sequence[str] | None = None,
+    admit: Callable[[int, int], None] = lambda width, height: None,
+) -> Image.Image:
+    """The picture, upright. `admit` may refuse its size before any pixel is decoded."""
+    try:
+        picture = Image.open(stream, formats=None if formats is None else list(formats))
+        admit(*picture.size)
+        if picture.mode[0] in "IF" or any(_DEEP.search(str(tile[3])) for tile in picture.tile):
+            raise InputError(f"{label} has more than 8 bits to a channel. Give it as an .npy file.")
+        return ImageOps.exif_transpose(picture)
+    except UnidentifiedImageError:
+        kinds = f"a {' or '.join(formats)}" if formats else "an .npz file, an .npy file or a"
+        raise InputError(f"{label} is not {kinds} picture.") from None
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # Each decoder has its own errors for a damaged file.
+        raise InputError(f"Cannot read the picture {label}: {error}") from error
 
 
 def _read_array(stream: IO[bytes], label: str) -> NDArray[Any]:

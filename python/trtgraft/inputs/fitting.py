@@ -149,9 +149,6 @@ class Fitter:
 
     def _picture(self, picture: Image.Image, label: str) -> Array:
         spec, sizes = self._spec, _sizes(self._spec)
-        # Pillow would clip these to a byte.
-        if picture.mode[0] in "IF":
-            raise InputError(f"{label} has more than 8 bits to a pixel. Give it as an .npy file.")
         self.saw_pictures = True
         if spec.frame:
             return frame_of(picture, spec)

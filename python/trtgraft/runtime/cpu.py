@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,10 @@ class CpuRunner:
                     f"The model's axis {axis!r} is {expected} in input {first!r} but {extent} in "
                     f"input {name!r}. If they may differ, give their shapes as opt_shapes."
                 )
+
+    def start(self, values: Sequence[Any]) -> Callable[[], dict[str, Any]]:
+        results = self.run(values, None)
+        return lambda: results
 
     def fork(self) -> CpuRunner:
         return self

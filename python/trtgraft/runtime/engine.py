@@ -18,6 +18,7 @@ from trtgraft.building.job import job_of_plan
 from trtgraft.building.metadata import EngineMetadata, read_metadata
 from trtgraft.cuda.context import capture_lock
 from trtgraft.errors import InputError, MissingError
+from trtgraft.runtime.header import has_header, split_header
 from trtgraft.runtime.specs import TensorSpec
 from trtgraft.tensorrt import TensorRT, find_tensorrt, load_plugins
 
@@ -52,13 +53,14 @@ def is_engine_file(path: str | os.PathLike[str]) -> bool:
     """Whether a file is a TensorRT engine rather than an ONNX model."""
     try:
         with Path(path).open("rb") as file:
-            return file.read(4)[1:] == _PLAN_MAGIC or Path(path).suffix in _PLAN_SUFFIXES
+            start = file.read(6)
+        return start[1:4] == _PLAN_MAGIC or has_header(start) or Path(path).suffix in _PLAN_SUFFIXES
     except OSError as error:
         raise InputError(f"Cannot read {os.fspath(path)}: {error.strerror}.") from error
 
 
 def refuse_other_files(plan: bytes, label: str) -> None:
-    if plan[1:4] != _PLAN_MAGIC:
+    if split_header(plan)[1][1:4] != _PLAN_MAGIC:
         raise InputError(f"Cannot open {label}: it does not start as a TensorRT engine does.")
 
 
@@ -70,6 +72,7 @@ class Engine:
     """A deserialised engine, shared by a session and its forks."""
 
     def __init__(self, plan: bytes, label: str, allow_host_code: bool) -> None:
+        header, plan = split_header(plan)
         if not allow_host_code and holds_host_code(plan):
             raise InputError(
                 f"{label} holds a library that runs when the engine is opened. If you trust it, "
@@ -93,7 +96,7 @@ class Engine:
                 f"again from its ONNX model.\n{self.tensorrt.log.errors_since(started)}"
             )
         metadata = read_metadata(self.native.name)
-        self.built_with, self.job = metadata.options, job_of_plan(plan)
+        self.built_with, self.job = metadata.options, job_of_plan(plan, header)
         names = [self.native.get_tensor_name(i) for i in range(self.native.num_io_tensors)]
         fed = [n for n in names if self.native.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
         inputs = metadata.in_model_order("inputs", fed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,6 +76,7 @@ class GpuRunner:
         with contextlib.suppress(CudaError), self.engine.context:
             with contextlib.suppress(CudaError):
                 self._in_flight.wait()
+                synchronize(self._stream.handle)
             del self.executor, self.engine
 
     def run(self, values: Sequence[Any], stream: Any) -> dict[str, Any]:
@@ -85,7 +86,23 @@ class GpuRunner:
                 results = self._run_on_device(values, cuda.stream_handle(stream))
             else:
                 handle = self._stream.handle if stream is None else cuda.stream_handle(stream)
-                results = self._run_from_host(values, handle)
+                results = self._start_from_host(values, handle)()
+        return self._named(results)
+
+    def start(self, values: Sequence[Any]) -> Callable[[], dict[str, Any]]:
+        """Queues a run, after which the caller may overwrite `values`. The result waits for it."""
+        if any(map(cuda.is_device_array, values)):
+            raise InputError("stream takes NumPy arrays. For device arrays, run does not wait.")
+        with self.engine.context:
+            finish = self._start_from_host(values, self._stream.handle, returns_early=True)
+
+        def named() -> dict[str, Any]:
+            with self.engine.context:
+                return self._named(finish())
+
+        return named
+
+    def _named(self, results: Sequence[Any]) -> dict[str, Any]:
         return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
 
     def time(self, values: Sequence[Any], seconds: float) -> list[float]:
@@ -118,18 +135,26 @@ class GpuRunner:
             _, call = self._stage(self._on_host(values, stream), stream)
             return self.executor.profile(call, _PROFILED_RUNS)
 
-    def _run_from_host(self, values: Sequence[Any], stream: int) -> list[NDArray[Any]]:
+    def _start_from_host(
+        self, values: Sequence[Any], stream: int, returns_early: bool = False
+    ) -> Callable[[], list[NDArray[Any]]]:
         try:
-            layout, call = self._stage(values, stream)
+            layout, call = self._stage(values, stream, returns_early)
             host_outputs: dict[int, NDArray[Any]] = {}
             if self._host_ports:
                 call, host_outputs = self._with_host_addresses(layout, call)
             self.executor.enqueue(call, stream)
-            results = self._downloads.receive(layout.outputs, stream)
+            self._downloads.request(layout.outputs, stream)
         except BaseException:
             # The next run refills the pinned block, which this one may still be sending.
             synchronize(stream)
             raise
+        return lambda: self._finish(layout, host_outputs, stream)
+
+    def _finish(
+        self, layout: _Layout, host_outputs: dict[int, NDArray[Any]], stream: int
+    ) -> list[NDArray[Any]]:
+        results = self._downloads.receive(layout.outputs, stream)
         for index, port in enumerate(self.engine.outputs):
             if index in host_outputs:
                 results[index] = host_outputs[index]
@@ -138,13 +163,16 @@ class GpuRunner:
             results[index] = results[index].astype(port.spec.dtype, copy=False)
         return results
 
-    def _stage(self, values: Sequence[Any], stream: int) -> tuple[_Layout, Call]:
+    def _stage(
+        self, values: Sequence[Any], stream: int, returns_early: bool = False
+    ) -> tuple[_Layout, Call]:
         arrays = [host_array(v, spec) for v, spec in zip(values, self.inputs, strict=True)]
         self._in_flight.wait()
         layout = self._layout(arrays)
         if self._narrows:
             arrays = list(map(_narrowed, arrays, self.engine.inputs))
-        self._uploads.send(layout.inputs, arrays, stream)
+        if self._uploads.send(layout.inputs, arrays, stream) and returns_early:
+            synchronize(stream)
         self._downloads.reserve(layout.outputs)
         outputs = layout.outputs.addresses(self._downloads.device.pointer)
         if None in layout.output_shapes:
@@ -197,7 +225,7 @@ class GpuRunner:
 
     def _run_on_device(self, values: Sequence[Any], stream: int) -> list[cuda.DeviceArray]:
         if self._host_ports:
-            results = self._run_from_host(self._on_host(values, stream), stream)
+            results = self._start_from_host(self._on_host(values, stream), stream)()
             return [cuda.DeviceArray.from_numpy(result, stream) for result in results]
         ports = self.engine.inputs
         arrays = [self._borrow(v, port, stream) for v, port in zip(values, ports, strict=True)]

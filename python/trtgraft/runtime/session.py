@@ -5,9 +5,10 @@ from __future__ import annotations
 import atexit
 import copy
 import functools
+import itertools
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from onnx_patch import PatchResult, Report
@@ -60,6 +61,29 @@ class BaseSession:
         values = in_order(feeds, self.inputs)
         with self._lock:
             return self._open().run(values, stream)
+
+    def stream(self, items: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        """Yields each item's outputs in order, while the next item is copied and run.
+
+        An item is feeds, or the array for a model's only input. It may be overwritten as soon as
+        the next is asked for. Two forks do the work, so this takes their memory.
+        """
+        with self.fork() as first, self.fork() as second:
+            started = map(BaseSession._start, itertools.cycle((first, second)), items)
+            finish = next(started, None)
+            while finish:
+                try:
+                    following = next(started, None)
+                except Exception:
+                    # The item before the bad one still gets its answer.
+                    yield finish()
+                    raise
+                yield finish()
+                finish = following
+
+    def _start(self, item: Any) -> Callable[[], dict[str, Any]]:
+        is_bare = len(self.inputs) == 1 and not isinstance(item, Mapping)
+        return self._open().start([item] if is_bare else in_order(item, self.inputs))
 
     def fork(self: _Self) -> _Self:
         """Another session on the same weights, with its own stream and buffers."""

@@ -63,13 +63,15 @@ class TensorSpec:
                 )
         elif len(shape) != 4 or shape[3] != self.shape[3]:
             return f"takes {order} frames as [N, H, W, {self.shape[3]}], not {format_shape(shape)}"
-        width, height = shape[2], shape[1] * 2 // 3 if order == "nv12" else shape[1]
-        if self.max_shape and max(width, height) > self.max_shape[2]:
-            return (
-                f"takes frames whose longer side is at most {self.max_shape[2]}, not "
-                f"{width}x{height}. Build with a larger --frame"
-            )
+        self.check_frame_size(shape[2], shape[1] * 2 // 3 if order == "nv12" else shape[1])
         return None
+
+    def check_frame_size(self, width: int, height: int) -> None:
+        if self.max_shape and max(width, height) > self.max_shape[2]:
+            raise InputError(
+                f"Input {self.name!r} takes frames whose longer side is at most "
+                f"{self.max_shape[2]}, not {width}x{height}. Build with a larger --frame."
+            )
 
 
 def input_specs(model: onnx.ModelProto, profile: Profile) -> tuple[TensorSpec, ...]:

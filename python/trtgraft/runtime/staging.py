@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from trtgraft import cuda
 from trtgraft.building.profile import Shape
-from trtgraft.cuda.memory import download, upload
+from trtgraft.cuda.memory import download, is_pinned, upload
 from trtgraft.cuda.streams import synchronize
+from trtgraft.runtime.copying import copy_in_pieces
 
 ALIGNMENT = 256
-# Sending a piece while the next is being staged hides most of the transfer.
-_PIECE_BYTES = 1 << 20
+# Smaller arrays are staged side by side and sent together.
+_LARGE_BYTES = 1 << 19
 # Results this large are handed over in their pinned block rather than copied out of it.
 _LEND_FROM_BYTES = 256 << 10
 _MOST_LENT_BLOCKS = 4
@@ -52,27 +53,31 @@ class Uploads:
         self.host = cuda.PinnedMemory(0)
         self.device = cuda.DeviceMemory(0)
 
-    def send(self, packing: Packing, arrays: Sequence[NDArray[Any]], stream: int) -> None:
+    def send(self, packing: Packing, arrays: Sequence[NDArray[Any]], stream: int) -> bool:
+        """Says whether the stream has yet to read any of the arrays themselves."""
         if packing.size > self.host.size:
             size = _grown(packing.size, self.host.size)
             self.host, self.device = cuda.PinnedMemory(size), cuda.DeviceMemory(size)
-        host, device, sent = self.host.pointer, self.device.pointer, 0
+        host, device, sent, borrows = self.host.pointer, self.device.pointer, 0, False
+
+        def send_piece(piece: NDArray[Any]) -> None:
+            address = piece.ctypes.data
+            upload(device + address - host, address, piece.nbytes, stream)
+
         for (shape, dtype, offset), array in zip(packing.places, arrays, strict=True):
             target: NDArray[Any] = np.ndarray(shape, dtype, self.host.bytes, offset)
-            if target.nbytes < 2 * _PIECE_BYTES or not array.flags.c_contiguous:
+            if target.nbytes < _LARGE_BYTES:
                 target[...] = array
                 continue
-            flat, source, step = (
-                target.reshape(-1),
-                array.reshape(-1),
-                _PIECE_BYTES // dtype.itemsize,
-            )
-            for start in range(0, flat.size, step):
-                flat[start : start + step] = source[start : start + step]
-                staged = offset + min(start + step, flat.size) * dtype.itemsize
-                upload(device + sent, host + sent, staged - sent, stream)
-                sent = staged
+            upload(device + sent, host + sent, offset - sent, stream)
+            sent = offset + target.nbytes
+            if array.flags.c_contiguous and is_pinned(array):
+                upload(device + offset, array.ctypes.data, array.nbytes, stream)
+                borrows = True
+            else:
+                copy_in_pieces(target, array, send_piece)
         upload(device + sent, host + sent, packing.size - sent, stream)
+        return borrows
 
 
 class _Loan:
@@ -101,10 +106,14 @@ class Downloads:
             self.device = cuda.DeviceMemory(_grown(packing.size, self.device.size))
             self._host, self._returned, self._blocks = None, [], 0
 
+    def request(self, packing: Packing, stream: int) -> None:
+        self._host = self._host or self._free_block()
+        download(self._host.pointer, self.device.pointer, packing.size, stream)
+
     def receive(self, packing: Packing, stream: int) -> list[NDArray[Any]]:
-        """Wait for the stream, and return arrays that no later run touches."""
-        block = self._host = self._host or self._free_block()
-        download(block.pointer, self.device.pointer, packing.size, stream)
+        """Wait for what was requested, and return arrays that no later run touches."""
+        block = self._host
+        assert block is not None
         synchronize(stream)
         if packing.size >= _LEND_FROM_BYTES and (
             self._returned or self._blocks <= _MOST_LENT_BLOCKS

@@ -91,6 +91,8 @@ class Inference:
     async def _run(self, loaded: Loaded, body: Body) -> Response:
         data = await body.read(self._models.settings.body_seconds)
         request = await self._decode(loaded.codec, data, body.header_length)
+        if request.files:
+            await asyncio.to_thread(request.decode_pictures)
         return loaded.codec.encode(request, await loaded.scheduler.run(request.feeds))
 
     async def _decode(self, codec: Codec, data: memoryview, json_bytes: int | None) -> Request:

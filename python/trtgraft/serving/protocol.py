@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from trtgraft.runtime import TensorSpec
+from trtgraft.serving import pictures
 from trtgraft.serving.metadata import VERSION, datatype
 from trtgraft.serving.refusal import RequestError, quoted
 from trtgraft.serving.response import Response
@@ -23,6 +24,12 @@ class Request:
     outputs: dict[str, bool]
     """Whether each wanted output is sent as binary, in the order wanted."""
     id: str | None = None
+    files: dict[TensorSpec, list[memoryview]] = field(default_factory=dict)
+    """Pictures that have yet to become feeds."""
+
+    def decode_pictures(self) -> None:
+        for spec, files in self.files.items():
+            self.feeds[spec.name] = pictures.decode_frames(spec, files)
 
 
 class Codec:
@@ -33,10 +40,17 @@ class Codec:
     ) -> None:
         self._name = name
         self._inputs = {spec.name: Input(spec) for spec in inputs}
+        self._frames = {spec.name: spec for spec in inputs if spec.frame}
         self._outputs = {spec.name: datatype(spec) for spec in outputs}
 
     def decode(self, body: memoryview, header_length: int | None) -> Request:
         """Binary inputs become views of ``body``. ``header_length`` is the JSON's length."""
+        if (
+            not header_length
+            and pictures.is_picture(body)
+            and (self._frames or header_length is None)
+        ):
+            return self._decode_picture(body)
         if header_length == 0:
             return self._decode_raw(body)
         if header_length is None:
@@ -55,8 +69,18 @@ class Codec:
         identifier = header.get("id")
         if identifier is not None and not isinstance(identifier, str):
             raise RequestError(f"'id' must be a string, not {quoted(identifier)}")
-        feeds = self._decode_inputs(header, body[header_length:])
-        return Request(feeds, self._decode_outputs(header), identifier)
+        request = Request({}, {}, identifier)
+        self._decode_inputs(header, body[header_length:], request)
+        request.outputs = self._decode_outputs(header)
+        return request
+
+    def _decode_picture(self, body: memoryview) -> Request:
+        if len(self._inputs) != 1 or not self._frames:
+            raise RequestError(
+                "a picture as the body needs a model with one input, built with --frame"
+            )
+        (spec,) = self._frames.values()
+        return Request({}, dict.fromkeys(self._outputs, False), files={spec: [body]})
 
     def _decode_raw(self, body: memoryview) -> Request:
         if len(self._inputs) != 1:
@@ -65,15 +89,19 @@ class Codec:
         array = only.from_binary(body, only.deduce_shape(len(body)))
         return Request({only.name: array}, dict.fromkeys(self._outputs, True))
 
-    def _decode_inputs(self, header: dict[str, Any], binary: memoryview) -> Tensors:
-        feeds: Tensors = {}
-        for name, entry in _entries(header, "input", self._inputs).items():
-            tensor = self._inputs[name]
-            tensor.check_datatype(entry.get("datatype"))
-            shape = tensor.check_shape(entry.get("shape"))
+    def _decode_inputs(self, header: dict[str, Any], binary: memoryview, request: Request) -> None:
+        entries = _entries(header, "input", self._inputs)
+        for name, entry in entries.items():
+            tensor, frame = self._inputs[name], self._frames.get(name)
+            are_files = frame is not None and entry.get("datatype") == "BYTES"
+            if not are_files:
+                tensor.check_datatype(entry.get("datatype"))
+                shape = tensor.check_shape(entry.get("shape"))
             size = _parameters(entry, f"input {name!r}").get("binary_data_size")
+            if size is None and are_files:
+                raise tensor.error("takes BYTES only as binary data")
             if size is None:
-                feeds[name] = tensor.from_json(entry.get("data"), shape)
+                request.feeds[name] = tensor.from_json(entry.get("data"), shape)
                 continue
             if entry.get("data") is not None:
                 raise tensor.error("has both 'data' and 'binary_data_size'")
@@ -81,14 +109,18 @@ class Codec:
                 raise tensor.error(
                     f"has binary_data_size {quoted(size)}, and {len(binary)} bytes are left for it"
                 )
-            feeds[name] = tensor.from_binary(binary[:size], shape)
+            if frame and are_files:
+                request.files[frame] = pictures.files_in_tensor(
+                    frame, entry.get("shape"), binary[:size]
+                )
+            else:
+                request.feeds[name] = tensor.from_binary(binary[:size], shape)
             binary = binary[size:]
-        if len(feeds) != len(self._inputs):
-            missing = ", ".join(repr(name) for name in self._inputs if name not in feeds)
+        if len(entries) != len(self._inputs):
+            missing = ", ".join(repr(name) for name in self._inputs if name not in entries)
             raise RequestError(f"the request lacks input {missing}")
         if len(binary):
-            raise RequestError(f"{len(binary)} bytes follow the data of inputs {list(feeds)}")
-        return feeds
+            raise RequestError(f"{len(binary)} bytes follow the data of inputs {list(entries)}")
 
     def _decode_outputs(self, header: dict[str, Any]) -> dict[str, bool]:
         default = _flag(_parameters(header, "the request"), "binary_data_output", False)

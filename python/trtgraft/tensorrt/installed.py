@@ -19,7 +19,8 @@ from trtgraft.tensorrt.log import Log
 
 _RTX_GPUS = frozenset({(7, 5), (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)})
 _TURING = (7, 5)
-_NEWEST_GPU_OF_8_6 = (9, 0)
+_BLACKWELL = (10, 0)
+_FIRST_FOR_BLACKWELL = (10, 8)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,11 @@ class TensorRT:
         described = f"the {gpu.name} (compute capability {capability[0]}.{capability[1]})"
         if self.kind == "rtx" and capability not in _RTX_GPUS:
             return f"{self} does not run on {described}: {_advice()}"
-        if self.release.is_8_6 and capability > _NEWEST_GPU_OF_8_6:
+        if (
+            self.kind != "rtx"
+            and capability >= _BLACKWELL
+            and self.release.version < _FIRST_FOR_BLACKWELL
+        ):
             return f"{self} is older than {described}: {_advice('pip install --upgrade tensorrt')}"
         if self.release.version >= (10, 5) and capability < _TURING:
             return f"{self} needs a Turing or newer GPU, not {described}"
