@@ -17,6 +17,10 @@ class InputError(TrtgraftError, ValueError):
     """An argument, tensor or file is not acceptable."""
 
 
+class RunError(InputError):
+    """TensorRT refused to run an engine on inputs that are within its profile."""
+
+
 class MissingError(TrtgraftError, RuntimeError):
     """The machine lacks something: a library, a driver or a GPU."""
 

@@ -18,6 +18,8 @@ from tests.support.onnx_models import make_model, noise
 from trtgraft import CheckError, CudaError
 from trtgraft.api import session
 from trtgraft.comparing import reference
+from trtgraft.comparing.reference import Expectation
+from trtgraft.errors import RunError
 from trtgraft.searching import door, search
 from trtgraft.serving import engine_cache
 
@@ -176,6 +178,17 @@ def test_an_engine_that_does_not_open_here_is_still_written(build, monkeypatch, 
     assert (outcome.status, engine) == (0, b"()")
     assert "not checked: out of memory" in outcome.stderr
     assert "page.html is not written" in outcome.stderr
+
+
+@pytest.mark.parametrize(("flags", "status"), [((), 1), (("--check", "warn"), 0)])
+def test_an_engine_that_cannot_run_counts_as_wrong(build, monkeypatch, flags, status):
+    def refuse(*arguments):
+        raise RunError("a reshape changes the volume")
+
+    monkeypatch.setattr(Expectation, "check", refuse)
+    outcome, engine = build(*flags)
+    assert (outcome.status, engine == b"()") == (status, not status)
+    assert "fails on inputs that the model takes" in " ".join(outcome.stderr.split())
 
 
 def test_a_model_with_no_reference_is_still_built(build, monkeypatch):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from trtgraft import cuda
 from trtgraft.building.profile import Shape, format_shape
 from trtgraft.cuda.streams import synchronize
-from trtgraft.errors import CudaError, InputError, TrtgraftError
+from trtgraft.errors import CudaError, RunError, TrtgraftError
 from trtgraft.runtime.engine import Engine
 
 _MOST_GRAPHS = 16
@@ -93,7 +93,7 @@ class Executor:
                 for port, shape in zip(self._engine.inputs, shapes, strict=True)
             )
             reason = self._engine.tensorrt.log.errors_since(started)
-            raise InputError(f"The model cannot take the shapes {given}:\n{reason}")
+            raise RunError(f"The model cannot take the shapes {given}:\n{reason}")
         # On TensorRT 8.6, a context that has run reports that run's shape for such an output.
         self._late_outputs.update(i for i, shape in enumerate(found) if min(shape, default=0) < 0)
         return [None if i in self._late_outputs else shape for i, shape in enumerate(found)]
@@ -172,7 +172,7 @@ class Executor:
             # If the device has failed for good, this raises the error that says so.
             synchronize(stream)
             reason = engine.tensorrt.log.errors_since(started)
-            raise CudaError(f"{engine.tensorrt} could not run the engine:\n{reason}", fatal=False)
+            raise RunError(f"{engine.tensorrt} could not run the engine on these inputs:\n{reason}")
         return context
 
     def _capture(self, call: Call, context: Any, running_on: int) -> None:

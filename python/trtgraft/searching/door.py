@@ -68,7 +68,7 @@ def find_engine(model: onnx.ModelProto, inputs: Inputs, progress: Progress = sil
         elif options.tune is None and search.on_gpu and _has_speed_ups(best):
             with phase("tune"):
                 best, trials = keep_faster(search, best)
-    if best.failure:
+    if best.failure and not best.plan:
         raise best.failure
     return Found(best, trials, phases)
 

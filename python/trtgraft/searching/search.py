@@ -19,7 +19,7 @@ from trtgraft.comparing.comparison import Expectations, model_as_meant
 from trtgraft.comparing.reference import Reference
 from trtgraft.comparing.results import Comparison
 from trtgraft.comparing.tolerances import Tolerance, choose_tolerance
-from trtgraft.errors import BuildError, CudaError, InputError
+from trtgraft.errors import BuildError, CudaError, InputError, RunError
 from trtgraft.inputs import Inputs
 from trtgraft.runtime import BaseSession
 from trtgraft.searching.candidate import Candidate, Change, applied
@@ -99,7 +99,11 @@ class Search:
         if self.options.check == "off":
             return candidate
         with self.open(candidate) as session:
-            return replace(candidate, check=self.judge(session, candidate.report))
+            try:
+                return replace(candidate, check=self.judge(session, candidate.report))
+            except RunError as error:
+                problem = f"The engine builds, but fails on inputs that the model takes. {error}"
+                return replace(candidate, failure=RunError(problem))
 
     def judge(self, session: BaseSession, report: Report) -> Comparison:
         self.progress("Checking against ONNX Runtime", None)
