@@ -16,7 +16,7 @@ from trtgraft.building.metadata import recorded_options
 from trtgraft.building.options import BuildOptions
 from trtgraft.errors import InputError
 from trtgraft.runtime.interpreter import Program
-from trtgraft.runtime.specs import host_array, input_specs, spec_of
+from trtgraft.runtime.specs import host_array, input_specs, spec_of, with_masks_cut
 
 
 class CpuRunner:
@@ -29,7 +29,7 @@ class CpuRunner:
         self.inputs = input_specs(patched, prepared.profile)
         self.job = job_of_model(patched)
         self.built_with: dict[str, Any] | None = recorded_options(options)
-        self.outputs = tuple(spec_of(value) for value in patched.graph.output)
+        self.outputs, self._masks = with_masks_cut(map(spec_of, patched.graph.output), self.job)
         self._program = Program(patched.graph, patched)
         # The rewrites took axes of one name as equal.
         self._named_axes = [
@@ -49,7 +49,11 @@ class CpuRunner:
             feeds[spec.name] = array = host_array(value, spec)
             spec.check(array.dtype, array.shape)
         self._check_named_axes(feeds)
-        results = self._program.run(feeds)
+        results = list(self._program.run(feeds))
+        if self._masks:
+            counts, masks = (results[index] for index in self._masks)
+            is_found = np.arange(counts.max(initial=0)) < counts.reshape(-1, 1)
+            results[self._masks[1]] = masks[:, : is_found.shape[1]] * is_found[..., None, None]
         # A result may be a feed or a weight passed through, which the caller must not share.
         return {
             spec.name: np.array(result, order="C")

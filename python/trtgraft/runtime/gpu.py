@@ -23,7 +23,7 @@ from trtgraft.errors import CudaError, InputError, TrtgraftError
 from trtgraft.runtime.engine import Engine, Port
 from trtgraft.runtime.executor import Call, Executor
 from trtgraft.runtime.in_flight import InFlight
-from trtgraft.runtime.specs import host_array
+from trtgraft.runtime.specs import host_array, with_masks_cut
 from trtgraft.runtime.staging import ALIGNMENT, Downloads, Packing, Uploads
 
 _MOST_LAYOUTS = 1024
@@ -42,6 +42,7 @@ class _Layout:
     output_shapes: list[Shape | None]
     inputs: Packing
     outputs: Packing
+    masks: Packing
 
 
 class GpuRunner:
@@ -50,8 +51,8 @@ class GpuRunner:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.inputs = tuple(port.spec for port in engine.inputs)
-        self.outputs = tuple(
-            replace(p.spec, name=name_in_model(p.spec.name)) for p in engine.outputs
+        self.outputs, self._masks = with_masks_cut(
+            (replace(p.spec, name=name_in_model(p.spec.name)) for p in engine.outputs), engine.job
         )
         self.built_with, self.job = engine.built_with, engine.job
         self._host_ports = any(port.on_host for port in (*engine.inputs, *engine.outputs))
@@ -62,11 +63,12 @@ class GpuRunner:
             self._stream = cuda.Stream()
             self.executor = Executor(engine, self._stream)
             self._uploads, self._downloads = Uploads(), Downloads()
+            self._mask_downloads = Downloads()
 
     @property
     def device_memory(self) -> int:
-        blocks = self.executor.scratch, self._uploads.device, self._downloads.device
-        return sum(block.size for block in blocks)
+        staging = self._uploads, self._downloads, self._mask_downloads
+        return self.executor.scratch.size + sum(each.device.size for each in staging)
 
     def fork(self) -> GpuRunner:
         return GpuRunner(self.engine)
@@ -155,6 +157,9 @@ class GpuRunner:
         self, layout: _Layout, host_outputs: dict[int, NDArray[Any]], stream: int
     ) -> list[NDArray[Any]]:
         results = self._downloads.receive(layout.outputs, stream)
+        if self._masks:
+            counts = results[self._masks[0]].ravel().tolist()
+            results[self._masks[1]] = self._mask_downloads.first_rows(layout.masks, counts, stream)
         for index, port in enumerate(self.engine.outputs):
             if index in host_outputs:
                 results[index] = host_outputs[index]
@@ -175,6 +180,10 @@ class GpuRunner:
             synchronize(stream)
         self._downloads.reserve(layout.outputs)
         outputs = layout.outputs.addresses(self._downloads.device.pointer)
+        if self._masks:
+            self._mask_downloads.reserve(layout.masks)
+            index = self._masks[1]
+            outputs = (*outputs[:index], self._mask_downloads.device.pointer, *outputs[index + 1 :])
         if None in layout.output_shapes:
             pairs = zip(outputs, layout.output_shapes, strict=True)
             outputs = tuple(0 if shape is None else address for address, shape in pairs)
@@ -215,11 +224,16 @@ class GpuRunner:
         outputs = self.executor.output_shapes(shapes, addresses)
         if len(self._layouts) >= _MOST_LAYOUTS:
             self._layouts.clear()
+        packed, masks = [shape or () for shape in outputs], Packing([], [])
+        if self._masks:
+            index = self._masks[1]
+            masks, packed[index] = Packing([packed[index]], [self.outputs[index].dtype]), ()
         layout = self._layouts[key] = _Layout(
             shapes,
             outputs,
             Packing(shapes, [port.stored for port in ports]),
-            Packing([shape or () for shape in outputs], [p.stored for p in self.engine.outputs]),
+            Packing(packed, [port.stored for port in self.engine.outputs]),
+            masks,
         )
         return layout
 

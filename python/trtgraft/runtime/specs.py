@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from onnx_patch.graph.profile import Profile
 from onnx_patch.graph.protos import Dimension, declared_dtype, declared_shape, fed_inputs
-from trtgraft.building.job import FrameFormat, job_of_model
+from trtgraft.building.job import FrameFormat, Job, job_of_model
 from trtgraft.building.profile import Shape, fits, format_shape
 from trtgraft.errors import InputError
+
+COUNTS, MASKS = "num_dets", "det_masks"
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,22 @@ def spec_of(
     if bounds is None and fixed == shape:
         bounds = fixed, fixed, fixed
     return TensorSpec(value.name, dtype, shape, *(bounds or (None, None, None)))
+
+
+def with_masks_cut(
+    outputs: Iterable[TensorSpec], job: Job
+) -> tuple[tuple[TensorSpec, ...], tuple[int, int] | None]:
+    """The outputs as a run returns them, and the places of the counts and masks, if any.
+
+    300 masks of a 1080p frame take 78 MB, so only those of the detections found are returned.
+    """
+    specs = list(outputs)
+    names = [spec.name for spec in specs]
+    if not (job.frames and COUNTS in names and MASKS in names):
+        return tuple(specs), None
+    batch, _, *rest = (masks := specs[index := names.index(MASKS)]).shape
+    specs[index] = TensorSpec(MASKS, masks.dtype, (batch, None, *rest))
+    return tuple(specs), (names.index(COUNTS), index)
 
 
 def in_order(feeds: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[Any]:

@@ -104,11 +104,22 @@ class Downloads:
     def reserve(self, packing: Packing) -> None:
         if packing.size > self.device.size:
             self.device = cuda.DeviceMemory(_grown(packing.size, self.device.size))
-            self._host, self._returned, self._blocks = None, [], 0
 
     def request(self, packing: Packing, stream: int) -> None:
-        self._host = self._host or self._free_block()
-        download(self._host.pointer, self.device.pointer, packing.size, stream)
+        download(self._block_for(packing).pointer, self.device.pointer, packing.size, stream)
+
+    def first_rows(self, whole: Packing, counts: Sequence[int], stream: int) -> NDArray[Any]:
+        """Of each item in the block's one array, its first `count` rows, then zeros to the most."""
+        (((batch, rows, *rest), dtype, _),) = whole.places
+        most, row = max(counts, default=0), math.prod(rest) * dtype.itemsize
+        packing = Packing([(batch, most, *rest)], [dtype])
+        host, device = self._block_for(packing).pointer, self.device.pointer
+        for item, count in enumerate(counts):
+            download(host + item * most * row, device + item * rows * row, count * row, stream)
+        (array,) = self.receive(packing, stream)
+        for item, count in enumerate(counts):
+            array[item, count:] = 0
+        return array
 
     def receive(self, packing: Packing, stream: int) -> list[NDArray[Any]]:
         """Wait for what was requested, and return arrays that no later run touches."""
@@ -122,9 +133,11 @@ class Downloads:
             return packing.views(np.asarray(_Loan(block, self._returned)))
         return [view.copy() for view in packing.views(block.bytes)]
 
-    def _free_block(self) -> cuda.PinnedMemory:
-        if self._returned:
-            return self._returned.pop()
-        block = cuda.PinnedMemory(self.device.size)
-        self._blocks += 1
+    def _block_for(self, packing: Packing) -> cuda.PinnedMemory:
+        block = self._host or (self._returned.pop() if self._returned else None)
+        self._blocks += block is None
+        if block is None or block.size < packing.size:
+            size = _grown(packing.size, block.size if block else 0)
+            block = cuda.PinnedMemory(min(size, self.device.size))
+        self._host = block
         return block
