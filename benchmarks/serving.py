@@ -99,7 +99,7 @@ def prepare(path: Path, model: onnx.ModelProto, least: Any, most: Any, device: s
             "opt_shapes": {"x": least},
             "max_shapes": {"x": most},
         }
-        trtgraft.build(model, path, plugins="all", optimization_level=1, **shapes)
+        trtgraft.build(model, path, plugins="all", optimization_level=1, check="off", **shapes)
     return path
 
 
