@@ -30,7 +30,7 @@ from onnx_patch.graph.ir import (
     make_constant,
 )
 from onnx_patch.graph.messages import write_node
-from onnx_patch.graph.profile import Profile, declare_inputs
+from onnx_patch.graph.profile import Profile, declare_inputs, told_apart
 from onnx_patch.graph.sparse import Densifier
 from onnx_patch.limits import MAX_NESTING, MAX_NODES
 
@@ -56,10 +56,12 @@ def import_model(
     check_format(model)
     graph = Graph(model, infer_node, infer_own)
     graph.profile = profile or {}
-    graph.declared_inputs = declare_inputs(model.graph.input, graph.profile)
+    graph.declared_inputs = declared = declare_inputs(model.graph.input, graph.profile)
     _Importer(graph).run()
     graph.remove_unused(graph.nodes())
+    graph.declared_inputs = told_apart(declared)
     infer_graph(graph, fold=fold)
+    graph.declared_inputs = declared
     graph.remove_unused(graph.nodes())
     return graph
 

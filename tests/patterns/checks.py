@@ -21,6 +21,14 @@ def patched(model, feeds, tolerance=1e-5, **options):
     return result
 
 
+def spanning(cases):
+    """The profile that holds all the cases. It ties the axes that inputs have in common."""
+    shapes = {name: np.array([case[name].shape for case in cases]) for name in cases[0]}
+    return {
+        k: tuple(tuple(c.tolist()) for c in (v.min(0), v[0], v.max(0))) for k, v in shapes.items()
+    }
+
+
 def assert_same(actual, expected, tolerance=1e-5):
     for got, wanted in zip(actual, expected, strict=True):
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)

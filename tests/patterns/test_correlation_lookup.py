@@ -12,7 +12,7 @@ import onnx_patch
 import trtgraft
 from onnx_patch.ops.correlation_lookup import pyramid
 from tests.onnx_patch.test_damaged_models import damage
-from tests.patterns.checks import assert_same, export, patched, plugins
+from tests.patterns.checks import assert_same, export, patched, plugins, spanning
 from tests.support.onnx_models import noise, op_types, run_onnxruntime
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import prepare
@@ -115,7 +115,7 @@ def exported(function, dynamo=False, dynamic=False):
 
 
 def assert_found(model, cases):
-    result = patched(model, cases)
+    result = patched(model, cases, profile=spanning(cases))
     assert plugins(result) == {NAME: 2}
     assert "GridSample" not in op_types(result.model)
     lowered = onnx_patch.lower(result.model)
@@ -217,7 +217,7 @@ def test_a_lookup_in_a_subgraph_shares_the_pyramid_outside(monkeypatch, most):
     graph.node.append(make_node("If", ["again"], ["chosen"], **branches))
     graph.input.append(make_tensor_value_info("again", onnx.TensorProto.BOOL, []))
     graph.output[1].name = "chosen"
-    case, result = feeds() | {"again": np.array(True)}, onnx_patch.patch(model)
+    case, result = feeds() | {"again": np.array(True)}, onnx_patch.patch(model, "all")
     assert [e.replaced for e in result.report.entries if e.rule == "correlation_lookup"] == [
         True
     ] * 2

@@ -5,7 +5,7 @@ from onnx.helper import make_node
 
 import onnx_patch
 import trtgraft
-from tests.patterns.checks import export, patched, plugins, refusal
+from tests.patterns.checks import export, patched, plugins, refusal, spanning
 from tests.support.onnx_models import attributes_of, make_model, noise, op_types
 
 LABELS = {"y": np.int64}
@@ -174,7 +174,8 @@ def test_concat_with_dynamic_scaled_sizes():
     nodes = [resize("b", "b2"), resize("d", "d2"), make_node("Concat", ["b2", "d2"], ["y"], axis=1)]
     model = make_model(nodes, dict.fromkeys("bd", (1, 2, "h", "w")), constants=CONSTANTS)
     cases = [{"b": noise(1, 2, h, 5), "d": noise(1, 2, h, 5, seed=1)} for h in (3, 8)]
-    assert plugins(patched(model, cases, plugins="all")) == {"GraftResizeConcat": 1}
+    result = patched(model, cases, plugins="all", profile=spanning(cases))
+    assert plugins(result) == {"GraftResizeConcat": 1}
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx_patch import PatchResult
-from onnx_patch.graph.profile import NAMELESS_AXES
+from onnx_patch.graph.profile import tied_axes
 from onnx_patch.graph.protos import fed_inputs
 from trtgraft import cuda
 from trtgraft.building.job import job_of_model
@@ -31,12 +31,11 @@ class CpuRunner:
         self.built_with: dict[str, Any] | None = recorded_options(options)
         self.outputs, self._masks = with_masks_cut(map(spec_of, patched.graph.output), self.job)
         self._program = Program(patched.graph, patched)
-        # The rewrites took axes of one name as equal.
-        self._named_axes = [
+        self._tied_axes = [
             (value.name, index, axis.dim_param)
             for value in fed_inputs(patched.graph)
             for index, axis in enumerate(value.type.tensor_type.shape.dim)
-            if axis.dim_param not in NAMELESS_AXES
+            if axis.dim_param in tied_axes(value)
         ]
 
     def run(self, values: Sequence[Any], stream: Any) -> dict[str, Any]:
@@ -48,7 +47,7 @@ class CpuRunner:
                 raise InputError(f"Input {spec.name!r} is on the GPU, and the session on the CPU.")
             feeds[spec.name] = array = host_array(value, spec)
             spec.check(array.dtype, array.shape)
-        self._check_named_axes(feeds)
+        self._check_tied_axes(feeds)
         results = list(self._program.run(feeds))
         if self._masks:
             counts, masks = (results[index] for index in self._masks)
@@ -60,15 +59,15 @@ class CpuRunner:
             for spec, result in zip(self.outputs, results, strict=True)
         }
 
-    def _check_named_axes(self, feeds: dict[str, Any]) -> None:
+    def _check_tied_axes(self, feeds: dict[str, Any]) -> None:
         seen: dict[str, tuple[str, int]] = {}
-        for name, index, axis in self._named_axes:
+        for name, index, axis in self._tied_axes:
             extent = feeds[name].shape[index]
             first, expected = seen.setdefault(axis, (name, extent))
             if extent != expected:
                 raise InputError(
                     f"The model's axis {axis!r} is {expected} in input {first!r} but {extent} in "
-                    f"input {name!r}. If they may differ, give their shapes as opt_shapes."
+                    f"input {name!r}. If they may differ, give them different ranges."
                 )
 
     def start(self, values: Sequence[Any]) -> Callable[[], dict[str, Any]]:
