@@ -28,19 +28,27 @@ from onnx_patch.target import Target
 def lower(graph: Graph, target: Target) -> Iterator[Entry]:
     if target.options.plugins == "none":
         yield from lower_graph(graph, target.for_tensorrt, target.release)
+    elif target.release and target.release.is_8_6:
+        # It gives a whole loop or branch to its compiler, which takes no plugin.
+        yield from lower_graph(graph, True, target.release, partly=True, in_main=False)
 
 
 def lower_graph(
-    graph: Graph, for_tensorrt: bool, release: Release | None = None, *, partly: bool = False
+    graph: Graph,
+    for_tensorrt: bool,
+    release: Release | None = None,
+    *,
+    partly: bool = False,
+    in_main: bool = True,
 ) -> list[Entry]:
     """With `partly`, a node that has no standard form becomes a plugin node, and is no error."""
     entries = rewrite_third_party(graph)
-    work = _find_work(graph, for_tensorrt, release)
+    work = _find_work(graph, for_tensorrt, release, in_main)
     opset = max((LOWERINGS[plugin.op].needed_opset(plugin) for _, plugin in work), default=0)
     entries += [changed(node, "it is written in standard nodes") for node, _ in work]
     if opset > graph.opset:
         raise_opset(graph, opset)
-        work = _find_work(graph, for_tensorrt, release)
+        work = _find_work(graph, for_tensorrt, release, in_main)
     for node, _ in work:
         graph.work_at(node)
         if not node.removed and (plugin := normalise(graph, node)):
@@ -55,10 +63,12 @@ def lower_graph(
 
 
 def _find_work(
-    graph: Graph, for_tensorrt: bool, release: Release | None
+    graph: Graph, for_tensorrt: bool, release: Release | None, in_main: bool
 ) -> list[tuple[Node, Plugin]]:
     work = []
     for node in graph.nodes():
+        if node.scope is graph.main and not in_main:
+            continue
         try:
             plugin = normalise(graph, node)
         except Refusal as refusal:

@@ -21,6 +21,9 @@ _COMMUTE = (*RESHAPES, "Concat", "MaxPool", "Transpose")
 
 def decide(policy: str, graph: Graph, rule: Rule, match: Match, release: Release | None) -> str:
     """Why the policy takes the match. Raises `Refusal` if it does not."""
+    is_inner = match.nodes[-1].scope is not graph.main
+    if is_inner and release and release.is_8_6:
+        raise Refusal(f"{release} runs no plugin inside a loop or a branch")
     for node in match.nodes:
         if fault := node_fault(graph, node, release):
             return fault
@@ -28,6 +31,8 @@ def decide(policy: str, graph: Graph, rule: Rule, match: Match, release: Release
         return "a plugin applies"
     if policy == "required":
         raise Refusal("TensorRT computes it rightly")
+    if is_inner and not (release and release.is_rtx):
+        raise Refusal("it is inside a loop or a branch, where not every TensorRT runs a plugin")
     if any(isinstance(v, Deferred) and v.from_data for v in match.plugin.optional.values()):
         raise Refusal("its output size comes from a tensor's values, not from shapes")
     if all(map(graph.is_fixed, match.outputs)):
