@@ -25,7 +25,7 @@ FALSE_ALARM = "false alarm"
 REFUSED = "refused"
 """The error names what is in the way, from the table. Any other outcome is a fault of ours."""
 
-_OPTIONS = BuildOptions(plugins="required", optimization_level=0, tf32=False, timing_cache=None)
+OPTIONS = BuildOptions(plugins="required", optimization_level=0, tf32=False, timing_cache=None)
 _ABOUT_THE_FILE = re.compile("Input|The values of input|the model has opset")
 
 
@@ -49,24 +49,26 @@ def read(path: Path) -> dict[str, Result]:
     return {each.name: each for each in (Result(**json.loads(line)) for line in reversed(lines))}
 
 
-def work(path: Path, cases: Sequence[Case], run: bool) -> None:
-    record(path, try_cases(cases, run))
+def work(path: Path, cases: Sequence[Case], run: bool, options: BuildOptions) -> None:
+    record(path, try_cases(cases, run, options))
 
 
-def try_cases(cases: Sequence[Case], run: bool = False) -> Iterator[Result]:
+def try_cases(
+    cases: Sequence[Case], run: bool = False, options: BuildOptions = OPTIONS
+) -> Iterator[Result]:
     """The cases that parse share an engine, so they need one opset. `run` checks its values."""
     parsed = []
     for case in cases:
         try:
-            prepared = prepare(case.model, _OPTIONS, building_tensorrt())
+            prepared = prepare(case.model, options, building_tensorrt())
             parse(building_tensorrt(), _builder(), prepared)
         except Exception as error:
             yield _failed(case, error)
         else:
             parsed.append((case, prepared))
     for alone in (each for each in parsed if each[1].report.obstacles):
-        yield from _build([alone], run)
-    yield from _build([each for each in parsed if not each[1].report.obstacles], run)
+        yield from _build([alone], run, options)
+    yield from _build([each for each in parsed if not each[1].report.obstacles], run, options)
 
 
 @functools.cache
@@ -75,16 +77,16 @@ def _builder() -> Any:
     return building_tensorrt().module.Builder(building_tensorrt().log.logger)
 
 
-def _build(parsed: Sequence[tuple[Case, PatchResult]], run: bool) -> Iterator[Result]:
+def _build(
+    parsed: Sequence[tuple[Case, PatchResult]], run: bool, options: BuildOptions
+) -> Iterator[Result]:
     if not parsed:
         return
     # ONNX's renaming misses a weight that a subgraph reads, so a case alone keeps its names.
     is_alone = len(parsed) == 1
     whole = parsed[0][0] if is_alone else merged([case for case, _ in parsed])
     try:
-        plan = build_plan(
-            whole.model, prepare(whole.model, _OPTIONS, building_tensorrt()), _OPTIONS
-        )
+        plan = build_plan(whole.model, prepare(whole.model, options, building_tensorrt()), options)
         outputs = _run(whole, plan) if run else None
     except Exception as error:
         if isinstance(error, trtgraft.CudaError) and error.fatal:
@@ -93,8 +95,8 @@ def _build(parsed: Sequence[tuple[Case, PatchResult]], run: bool) -> Iterator[Re
         if is_alone:
             yield _failed(parsed[0][0], error)
         else:
-            yield from _build(parsed[::2], run)
-            yield from _build(parsed[1::2], run)
+            yield from _build(parsed[::2], run, options)
+            yield from _build(parsed[1::2], run, options)
         return
     for case, prepared in parsed:
         wrong = outputs and difference(case if is_alone else merged([case]), outputs)

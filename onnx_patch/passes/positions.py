@@ -34,21 +34,21 @@ _GEOMETRY = {
     "Resize": slice(1, 3),
     "Upsample": slice(1, 2),
 }
-_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 
 def find_position_nodes(graph: Graph) -> set[Node]:
     nodes = graph.nodes()
     indexing = [n for n in nodes if n.is_op("Cast") and _has_type(n.outputs[0], (INT32, INT64))]
     positions = [node.inputs[0] for node in indexing]
-    positions += [tensor for node in nodes for tensor in _geometry_inputs(graph, node)]
+    positions += [tensor for node in nodes for tensor in geometry_inputs(graph, node)]
     found = upstream_arithmetic(graph, positions)
     found.update(node for node in nodes if _makes_index_real(graph, node))
     for boxes in (tensor for node in nodes for tensor in _position_outputs(node)):
         found.update(filter(_is_elementary, graph.consumers(boxes)))
     # What is computed from positions alone, such as interpolation weights, needs them whole.
     for node in nodes:
-        if _is_elementary(node) or node.op in _COMPARISONS:
+        if _is_elementary(node) or node.op in COMPARISONS:
             sources = [tensor for tensor in node.inputs if _is_real(tensor)]
             varying = [tensor for tensor in sources if not graph.is_shape_derived(tensor)]
             if any(graph.producer(tensor) in found for tensor in sources) and all(
@@ -75,7 +75,7 @@ def inputs_in_role(graph: Graph, node: Node, *roles: Role) -> list[Tensor]:
     return [tensor for tensor in sources if tensor is not None]
 
 
-def _geometry_inputs(graph: Graph, node: Node) -> Sequence[Tensor]:
+def geometry_inputs(graph: Graph, node: Node) -> Sequence[Tensor]:
     """The grids, scales, regions, bounds and indices that a node may take as real numbers."""
     if node.is_op(*_GEOMETRY):
         return list(node.inputs)[_GEOMETRY[node.op]]

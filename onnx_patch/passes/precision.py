@@ -12,6 +12,7 @@ from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference import folding
 from onnx_patch.graph.ir import BFLOAT16, FLOAT16, FLOAT32, DType, Node, Tensor
 from onnx_patch.graph.protos import matching
+from onnx_patch.passes.exactness import guard_nodes, whole_number_nodes
 from onnx_patch.passes.positions import find_position_nodes, inputs_in_role, upstream_arithmetic
 from onnx_patch.passes.retyping import ANY_TYPE, data_edges, retype
 from onnx_patch.plugin.spec import Role
@@ -73,7 +74,13 @@ def pinned_tensors(graph: Graph, target: Target) -> frozenset[str]:
         # The flag that a model's own 16-bit part needs must not spread to the rest.
         tensors = (tensor for node in graph.nodes() for tensor in (*node.inputs, *node.outputs))
         return frozenset(pinned.union(t.name for t in tensors if t.dtype == FLOAT32))
-    return frozenset(pinned.union(t.name for n in find_position_nodes(graph) for t in n.outputs))
+    exact = _exact_nodes(graph, _PRECISIONS.get(target.options.precision, FLOAT16))
+    return frozenset(pinned.union(tensor.name for node in exact for tensor in node.outputs))
+
+
+def _exact_nodes(graph: Graph, half: DType) -> set[Node]:
+    """These compute in float32 on every TensorRT."""
+    return find_position_nodes(graph) | whole_number_nodes(graph, half) | guard_nodes(graph, half)
 
 
 def narrow(graph: Graph, precision: str, kept: Collection[Node] = ()) -> list[Node]:
@@ -81,7 +88,7 @@ def narrow(graph: Graph, precision: str, kept: Collection[Node] = ()) -> list[No
     if precision not in _PRECISIONS:
         raise ModelError(f"precision must be fp16 or bf16, not {precision!r}")
     half = _PRECISIONS[precision]
-    types: dict[Node, DType] = dict.fromkeys([*find_position_nodes(graph), *kept], FLOAT32)
+    types: dict[Node, DType] = dict.fromkeys([*_exact_nodes(graph, half), *kept], FLOAT32)
     spared = _delicate_divisions(graph, half) | _masked_softmaxes(graph, half)
     for node in graph.nodes():
         if node not in types and node not in spared and _may_narrow(graph, node, half):
@@ -106,6 +113,9 @@ def _may_narrow(graph: Graph, node: Node, half: DType) -> bool:
     if node.op in _DELICATE or node.op in ANY_TYPE or node.op.startswith("Random"):
         return False
     if _is_square(node) or _has_tiny_divisor(graph, node, half):
+        return False
+    # The parser adds it to the variance in the node's type.
+    if node.op == "BatchNormalization" and not half.type(node.attrs.get("epsilon", 1e-5)):
         return False
     if node.op == "CastLike" and node.outputs[0].dtype != FLOAT32:
         return False
