@@ -121,6 +121,37 @@ def instance_norm():
 
 
 @family
+def conv_transpose():
+    yield from node_tests("ConvTranspose", 1, lambda name: "shape" in name)
+    settings = {
+        "output_shape": {"output_shape": [10, 12]},
+        "output_shape past the end": {"output_shape": [12, 14]},
+        "output_shape, upper": {"output_shape": [10, 12], "auto_pad": "SAME_UPPER"},
+        "output_shape, padded": {"output_shape": [11, 11], "output_padding": [1, 1]},
+        "valid": {"auto_pad": "VALID", "output_padding": [1, 0]},
+        "lower": {"auto_pad": "SAME_LOWER", "output_padding": [0, 1]},
+        "upper": {"auto_pad": "SAME_UPPER", "output_padding": [1, 0]},
+        "same alone": {"auto_pad": "SAME_LOWER"},
+    }
+    for name, attributes in settings.items():
+        for shape in (("n", 6, "h", "w"), ("n", 6, 5, 6)):
+            w = Writer()
+            inputs = w.input("x", shape), w.weight(6, 4, 3, 3), w.weight(4)
+            y = w.node("ConvTranspose", *inputs, strides=[2, 2], **attributes)
+            yield f"{name}, {shape[2]}", case(w.output(y), tolerance=1e-4)
+    for extents, wanted in {("h",): [10], (5,): [10], (3, "h", 4): [6, 10, 8]}.items():
+        w = Writer()
+        inputs = w.input("x", ("n", 6, *extents)), w.weight(6, 4, *[3] * len(wanted))
+        y = w.node("ConvTranspose", *inputs, strides=[2] * len(wanted), output_shape=wanted)
+        yield f"output_shape of {extents}", case(w.output(y), tolerance=1e-4)
+
+    w = Writer()
+    inputs = w.input("x", IMAGE), w.weight(6, 4, 3, 3), w.input("bias", (4,))
+    y = w.node("ConvTranspose", *inputs, strides=[2, 2], output_padding=[1, 1])
+    yield "computed bias", case(w.output(y), tolerance=1e-4)
+
+
+@family
 def col2im():
     yield from node_tests("Col2Im", 1)
     settings = {
@@ -136,6 +167,19 @@ def col2im():
         blocks = w.node("Reshape", blocks, w.constant([0, 0, -1]))
         y = w.node("Col2Im", blocks, size_of(w, x, 2, 3), w.constant(kernel), **placing)
         yield name, case(w.output(y))
+
+
+def _first_maxima(dilation, feeds):
+    """Older ONNX Runtimes give no index for a window of -inf. PyTorch gives its first element."""
+    x = feeds["x"]
+
+    def windows(values, fill):
+        padded = np.pad(values, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=fill)
+        views = np.lib.stride_tricks.sliding_window_view(padded, [2 * dilation + 1] * 2, (2, 3))
+        return views[..., ::dilation, ::dilation].reshape(*views.shape[:4], 9)
+
+    first = windows(np.where(x > 1.5, x, 0), -1).argmax(-1)[..., None]
+    return [np.take_along_axis(windows(np.arange(x.size).reshape(x.shape), -1), first, -1)[..., 0]]
 
 
 @family
@@ -156,6 +200,15 @@ def pooling():
         x = w.node("Round", w.input("x", IMAGE))
         y, indices = w.node("MaxPool", x, outputs=2, **attributes)
         yield name, case(w.output(y).output(indices, dtype=np.int64))
+    for dilation in (1, 2):
+        w = Writer()
+        x = w.input("x", IMAGE)
+        is_kept = w.node("Greater", x, w.constant(1.5, np.float32))
+        masked = w.node("Where", is_kept, x, w.constant(-np.inf, np.float32))
+        window = {"kernel_shape": [3, 3], "pads": [1] * 4, "dilations": [dilation] * 2}
+        _, indices = w.node("MaxPool", masked, outputs=2, **window)
+        reference = functools.partial(_first_maxima, dilation)
+        yield f"masked, dilation {dilation}", case(w.output(indices, dtype=np.int64), reference)
     for shape in [("n", 3, "w"), IMAGE, ("n", 2, 4, "h", "w")]:
         w, window = Writer(), dict.fromkeys(("kernel_shape", "strides"), [2] * (len(shape) - 2))
         x = w.input("x", shape)

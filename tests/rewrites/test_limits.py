@@ -7,8 +7,10 @@ import pytest
 import onnx_patch
 import trtgraft
 from onnx_patch.catalogue import import_graph
+from onnx_patch.onnx_runtime import open_onnxruntime
 from onnx_patch.releases import Release
 from tests.engines.models import Writer, assert_close, engine
+from tests.onnx_patch.helpers import one_node
 from tests.rewrites.cases import FAMILIES, cast, check, node_tests
 from tests.runtime.test_rtx_builds import in_rtx, plan_of  # noqa: F401
 from tests.support.onnx_models import make_model, noise, op_types, run_onnxruntime
@@ -115,3 +117,31 @@ def test_a_session_returns_such_an_output_under_its_own_name():
     with engine(PASSING, **BATCHES) as session:
         assert [spec.name for spec in session.inputs] == ["x", "ids"]
         assert_close(session.run(feeds), {"x0": np.maximum(feeds["x"], 0), **feeds})
+
+
+def test_every_padding_of_conv_transpose_in_every_rank():
+    random, compared = np.random.default_rng(0), 0
+    for _ in range(150):
+        rank = int(random.integers(1, 4))
+        extents, kernel, strides, dilations = random.integers(1, [[6], [5], [4], [3]], (4, rank))
+        extras = random.integers(0, strides)
+        attributes = {
+            "auto_pad": str(random.choice(["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])),
+            "strides": strides.tolist(),
+            "dilations": dilations.tolist(),
+            "output_padding": extras.tolist(),
+        }
+        if random.random() < 0.6:
+            largest = extents * strides + (kernel - 1) * dilations
+            attributes["output_shape"] = random.integers(largest // 2 + 1, largest + 1).tolist()
+        feeds, weights = {"x": noise(2, 3, *extents)}, {"w": noise(3, 2, *kernel), "b": noise(2)}
+        for dynamic in (False, True):
+            model = one_node("ConvTranspose", feeds, weights, dynamic=dynamic, **attributes)
+            result = onnx_patch.patch(model)
+            assert not result.report.obstacles
+            compared += bool(result.report.mends)
+            (actual,) = run_onnxruntime(result.model, feeds)
+            # With its shapes hidden: ONNX's inference refuses some of what ONNX Runtime runs.
+            (expected,) = open_onnxruntime(model, threaded=False).run(None, feeds)
+            assert_close({"y": actual}, {"y": expected})
+    assert compared > 200

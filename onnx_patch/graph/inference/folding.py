@@ -34,7 +34,7 @@ from onnx_patch.graph.ir import (
 from onnx_patch.limits import MAX_FOLDED_BYTES, MAX_FOLDED_ELEMENTS, MAX_SYMBOLIC_ELEMENTS
 
 _Evaluator = Callable[[Graph, Node, Sequence[Array]], Any]
-_FAILURES = (ArithmeticError, IndexError, KeyError, TypeError, ValueError)
+FAILURES = (ArithmeticError, IndexError, KeyError, TypeError, ValueError)
 
 
 def evaluate(graph: Graph, node: Node, *, fold: bool) -> None:
@@ -127,7 +127,7 @@ def _numbers(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Array | None
         if not plain or math.prod(tensor.shape) > MAX_FOLDED_ELEMENTS:
             return None
     # Half-precision arithmetic may make sampling positions, which are widened later.
-    if output.dtype in (FLOAT16, BFLOAT16) and node.op not in _MOVES:
+    if output.dtype in (FLOAT16, BFLOAT16) and node.op not in MOVES:
         return None
     size = math.prod(output.shape) * output.dtype.itemsize
     is_carrier = size == 0 and len(output.shape) > 1
@@ -137,7 +137,7 @@ def _numbers(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Array | None
     try:
         with np.errstate(all="ignore"):
             result = np.asarray(evaluator(graph, node, arrays)).astype(output.dtype, order="C")
-    except _FAILURES:
+    except FAILURES:
         return None
     return result if result.shape == output.shape else None
 
@@ -149,7 +149,7 @@ def _symbols(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Array | None
         return None
     try:
         result = _symbolic_result(graph, node, inputs)
-    except _FAILURES:
+    except FAILURES:
         result = None
     if result is None or np.shape(result) != output.shape:
         return np.array(_unknown_values(output, size), object).reshape(output.shape)
@@ -165,8 +165,8 @@ def _symbolic_result(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Any:
     arrays = [array for tensor in inputs if (array := graph.symbolic(tensor)) is not None]
     if len(arrays) < len(inputs):
         return None
-    if node.op in _MOVES:
-        return _MOVES[node.op](graph, node, arrays)
+    if node.op in MOVES:
+        return MOVES[node.op](graph, node, arrays)
     if node.op == "Cast":
         return arrays[0] if node.outputs[0].dtype.kind == "i" else None
     if node.op == "ReduceProd" and math.prod(node.outputs[0].shape) == 1:
@@ -231,7 +231,7 @@ def _elementwise(function: Callable[..., Any]) -> _Evaluator:
 
 
 # These only move elements, so they serve numbers and dims alike.
-_MOVES: dict[str, _Evaluator] = {
+MOVES: dict[str, _Evaluator] = {
     "Concat": lambda graph, node, arrays: np.concatenate(arrays, node.attrs["axis"]),
     "ConstantOfShape": _fill,
     "Expand": lambda graph, node, arrays: np.broadcast_to(arrays[0], node.outputs[0].shape),
@@ -244,7 +244,7 @@ _MOVES: dict[str, _Evaluator] = {
     **dict.fromkeys(RESHAPES, _reshape),
 }
 
-_ARITHMETIC: dict[str, _Evaluator] = {
+ARITHMETIC: dict[str, _Evaluator] = {
     "Cast": lambda graph, node, arrays: arrays[0],
     "CastLike": lambda graph, node, arrays: arrays[0],
     "Max": lambda graph, node, arrays: functools.reduce(np.maximum, arrays),
@@ -273,7 +273,7 @@ _ARITHMETIC: dict[str, _Evaluator] = {
     "Where": _elementwise(np.where),
 }
 
-EVALUATORS = _MOVES | _ARITHMETIC
+EVALUATORS = MOVES | ARITHMETIC
 
 _SYMBOLIC: dict[str, Callable[..., Dim]] = {
     "Add": lambda a, b: a + b,

@@ -3,6 +3,7 @@
 from onnx_patch.fault import Fault
 from onnx_patch.tensorrt.rewrites import (
     col2im,
+    conv_transpose,
     float64,
     instance_norm,
     mmdeploy,
@@ -21,6 +22,7 @@ FAULTS: tuple[Fault, ...] = (
     *uint8.FAULTS,
     *mmdeploy.FAULTS,
     *col2im.FAULTS,
+    *conv_transpose.FAULTS,
     *instance_norm.FAULTS,
     *pooling.FAULTS,
     *scatter_mean.FAULTS,

@@ -18,9 +18,7 @@ from onnx_patch.graph.ir import INT32, INT64, Node
 from onnx_patch.limits import MAX_LOWERED_TERMS
 from onnx_patch.plugin import checks
 from onnx_patch.releases import EVERY
-from onnx_patch.tensorrt.rewrites.writing import extents, product, ranked, replace
-
-_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+from onnx_patch.tensorrt.rewrites.writing import AUTO_PADS, extents, product, ranked, replace
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ def _windows(node: Node, rank: int) -> list[_Window]:
 
 def _placed(node: Node, window: _Window, extent: Expression) -> tuple[Expression, Expression, int]:
     """How many windows there are, the padding before the first, and the most after the last."""
-    auto_pad, stride = checks.choice(node.attrs, "auto_pad", _AUTO_PADS), window.stride
+    auto_pad, stride = checks.choice(node.attrs, "auto_pad", AUTO_PADS), window.stride
     if auto_pad.startswith("SAME"):
         count = (extent + (stride - 1)) / stride
         total = (count - 1) * stride + window.reach - extent
@@ -87,9 +85,15 @@ def _max_pool(graph: Graph, node: Node) -> None:
     for window in reversed(windows):
         axis, (count, before, _) = window.axis, placed[window]
         step = index.lift(product(sizes[2:axis] if column_major else sizes[axis + 1 :])).cast(INT32)
-        x, offset = _reduce(x, offset, window, count, step)
-        starts = (_count_up(count) * window.stride - before.cast(INT32)) * step
-        index = index + starts.reshape(-1, *[1] * (x.rank - 1 - axis))
+        starts = _count_up(count) * window.stride - before.cast(INT32)
+        starts = starts.reshape(-1, *[1] * (x.rank - 1 - axis))
+        inside = None
+        if window.kernel > 1 and (before.known is None or before.known):
+            # Where all values are -inf none wins, and the index must still lie in the input.
+            outside = (0 - starts).only_where(starts < 0)
+            inside = (outside + (window.dilation - 1)) / window.dilation * window.dilation * step
+        x, offset = _reduce(x, offset, window, count, step, inside)
+        index = index + starts * step
     replace(node, x, (index if offset is None else index + offset).cast(INT64))
 
 
@@ -98,7 +102,12 @@ def _count_up(count: Expression) -> Expression:
 
 
 def _reduce(
-    x: Expression, offset: Expression | None, window: _Window, count: Expression, step: Expression
+    x: Expression,
+    offset: Expression | None,
+    window: _Window,
+    count: Expression,
+    step: Expression,
+    first_inside: Expression | None,
 ) -> tuple[Expression, Expression | None]:
     """The maxima of `count` windows on one axis, and their offsets. Neighbours are `step` apart."""
     axis = window.axis
@@ -108,6 +117,8 @@ def _reduce(
         return values.op("Slice", x.ints([first]), end, x.ints([axis]), x.ints([window.stride]))
 
     best, best_offset = tap(x, 0), offset and tap(offset, 0)
+    if first_inside:
+        best_offset = best_offset + first_inside if best_offset else first_inside
     for first in range(window.dilation, window.reach, window.dilation):
         value, moved = tap(x, first), step * first
         wins = value > best

@@ -11,6 +11,7 @@ from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression, Extent
 from onnx_patch.graph.ir import Node, Tensor
 
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _EXPRESSION_OPSET = 11
 
 
