@@ -15,7 +15,7 @@ from onnx_patch.releases import Release, Releases
 
 Test: TypeAlias = Callable[[Graph, Node], object]
 
-READ = "read in 8.6 to 10.10"
+READ = "read in 8.6 to 10.16"
 READ_AND_SEEN = f"{READ}; seen on RTX"
 
 
@@ -28,6 +28,8 @@ class Workaround:
     before it changes anything, for a node that it cannot rewrite."""
     is_standard: bool = True
     """Whether the result is valid ONNX. If not, only the parser that needs it is given it."""
+    reveals_shapes: bool = False
+    """Whether more may then be inferred of what follows, as after any third-party node."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ class Fault:
 
     @functools.cached_property
     def is_third_party(self) -> bool:
-        """Whether it is about another project's nodes, which no other runtime has either."""
+        """Whether it is about another project's nodes, which are not standard ONNX."""
         return self.op_types is not None and not any(map(onnx.defs.has, self.op_types))
 
     def holds_for(self, release: Release | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection
 
 import onnx
@@ -11,10 +12,12 @@ from onnx_patch.catalogue import import_graph
 from onnx_patch.errors import ModelError
 from onnx_patch.graph.exporting import export_model
 from onnx_patch.graph.profile import Profile
+from onnx_patch.graph.protos import STANDARD_DOMAINS, all_nodes
 from onnx_patch.passes.policy import POLICIES
 from onnx_patch.passes.positions import find_position_nodes
 from onnx_patch.passes.precision import narrow
 from onnx_patch.pipeline import PatchResult, Stage
+from onnx_patch.report import Obstacle, describe_obstacles
 from onnx_patch.target import Options, Target
 
 _RUNTIMES = ("onnxruntime", "tensorrt")
@@ -66,14 +69,22 @@ def lower(model: onnx.ModelProto, *, target: str = "onnxruntime") -> onnx.ModelP
     """A copy of `model` in standard ONNX, at a newer opset only if that is needed.
 
     Standard nodes that `target` ("onnxruntime" or "tensorrt") would refuse or compute wrongly
-    are rewritten too.
+    are rewritten too. A warning names the third-party nodes that have no known standard form.
 
     Raises:
         ModelError: The model is malformed, or a node cannot be written in standard ONNX.
     """
     if target not in _RUNTIMES:
         raise ModelError(f"target must be one of {', '.join(_RUNTIMES)}, not {target!r}")
-    return pipeline.run(model, Target(Options("none"), for_tensorrt=target == "tensorrt")).model
+    lowered = pipeline.run(model, Target(Options("none"), for_tensorrt=target == "tensorrt")).model
+    left = [
+        Obstacle(node.name, node.op_type, "It could not be rewritten", "")
+        for node in all_nodes(lowered.graph)
+        if not onnx.defs.has(node.op_type, "" if node.domain in STANDARD_DOMAINS else node.domain)
+    ]
+    if left:
+        warnings.warn(f"these are not standard ONNX:\n{describe_obstacles(left)}", stacklevel=2)
+    return lowered
 
 
 def convert_precision(model: onnx.ModelProto, precision: str) -> onnx.ModelProto:

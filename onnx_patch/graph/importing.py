@@ -75,13 +75,13 @@ def inline(graph: Graph, node: Node, function: onnx.FunctionProto) -> None:
     graph.remove(node)
     context = _Context(node.scope, ChainMap(), arguments, f"{node.name}/", 1, node.origins)
     _Importer(graph).inline(function, node.inputs, outputs, context)
-    _infer_in_order(graph, node.scope.nodes[first:])
+    infer_in_order(graph, node.scope.nodes[first:])
 
 
-def _infer_in_order(graph: Graph, nodes: Sequence[Node]) -> None:
+def infer_in_order(graph: Graph, nodes: Sequence[Node]) -> None:
     for node in nodes:
         for body in node.bodies:
-            _infer_in_order(graph, body.nodes)
+            infer_in_order(graph, body.nodes)
         infer_node(graph, node)
 
 

@@ -42,7 +42,7 @@ def lower_graph(
     in_main: bool = True,
 ) -> list[Entry]:
     """With `partly`, a node that has no standard form becomes a plugin node, and is no error."""
-    entries = rewrite_third_party(graph)
+    entries = rewrite_third_party(graph, release)
     work = _find_work(graph, for_tensorrt, release, in_main)
     opset = max((LOWERINGS[plugin.op].needed_opset(plugin) for _, plugin in work), default=0)
     entries += [changed(node, "it is written in standard nodes") for node, _ in work]

@@ -18,6 +18,7 @@ from onnx_patch.passes.retyping import ANY_TYPE, data_edges, retype
 from onnx_patch.plugin.spec import Role
 from onnx_patch.report import Entry, changed
 from onnx_patch.target import Target
+from onnx_patch.tensorrt.sixteen_bits import NO_BFLOAT16
 
 _PRECISIONS = {"fp16": FLOAT16, "bf16": BFLOAT16}
 # These overflow, or lose small terms, in half precision.
@@ -28,6 +29,7 @@ _DELICATE = frozenset(
         *("ReduceSumSquare", "QuantizeLinear", "DequantizeLinear", "Multinomial", "RoiAlign"),
         *("NonMaxSuppression", "MaxRoiPool", "EyeLike", "BitCast"),
         *("GlobalLpPool", "LpNormalization", "LpPool", "OneHot", "Range"),
+        *("Mean", "MeanVarianceNormalization", "Mod"),
     }
 )
 # Their results may be far beyond half precision's range until a Div brings them back.
@@ -37,8 +39,6 @@ _BEFORE_DIVISION = (
     *("Expand", "Identity", "Reshape", "Squeeze", "Unsqueeze"),
     *("Add", "Clip", "Max", "Sqrt"),
 )
-# TensorRT-RTX refuses to build these in bfloat16.
-_NO_BFLOAT16 = ("ConvTranspose", "HardSwish")
 # What stands between a mask's huge constant and its Softmax.
 _BEFORE_SOFTMAX = (*_BEFORE_DIVISION, "Cast", "Div", "Mul", "Slice", "Sub", "Where")
 
@@ -90,6 +90,10 @@ def narrow(graph: Graph, precision: str, kept: Collection[Node] = ()) -> list[No
     half = _PRECISIONS[precision]
     types: dict[Node, DType] = dict.fromkeys([*_exact_nodes(graph, half), *kept], FLOAT32)
     spared = _delicate_divisions(graph, half) | _masked_softmaxes(graph, half)
+    # TensorRT-RTX cannot build a Scan with Casts in it.
+    spared.update(
+        n for scan in graph.nodes() if scan.is_op("Scan") for b in scan.bodies for n in b.nodes
+    )
     for node in graph.nodes():
         if node not in types and node not in spared and _may_narrow(graph, node, half):
             types[node] = half
@@ -117,9 +121,12 @@ def _may_narrow(graph: Graph, node: Node, half: DType) -> bool:
     # The parser adds it to the variance in the node's type.
     if node.op == "BatchNormalization" and not half.type(node.attrs.get("epsilon", 1e-5)):
         return False
+    # It writes into its input, which must be one of the model's.
+    if node.op == "TensorScatter":
+        return False
     if node.op == "CastLike" and node.outputs[0].dtype != FLOAT32:
         return False
-    if half == BFLOAT16 and node.op in _NO_BFLOAT16:
+    if half == BFLOAT16 and node.op in NO_BFLOAT16:
         return False
     inputs = [node.inputs[index] for index in data_edges(graph, node)[0]]
     if not inputs or any(tensor.dtype != FLOAT32 for tensor in inputs):

@@ -15,6 +15,7 @@ from onnx_patch.matching.validity import is_well_formed
 from onnx_patch.releases import Release
 from onnx_patch.report import Entry, Obstacle, changed
 from onnx_patch.target import Target
+from onnx_patch.tensorrt.rewrites.ort_operators import BEFORE_OPTIMISING, EARLY_LAYER_NORM
 from onnx_patch.tensorrt.rewrites.passed_inputs import copy_passed_inputs
 from onnx_patch.tensorrt.shape_inputs import FLOAT_SHAPE_INPUT, float_shape_inputs
 from onnx_patch.tensorrt.table import BEFORE_MATCHING, FAULTS, UNKNOWN_OPERATOR
@@ -51,8 +52,9 @@ def obstacles(graph: Graph, target: Target) -> list[Obstacle]:
     return list(_Sweeper(graph, FAULTS, target.release).obstacles())
 
 
-def rewrite_third_party(graph: Graph) -> list[Entry]:
-    return _Sweeper(graph, [fault for fault in FAULTS if fault.is_third_party], None).run()
+def rewrite_third_party(graph: Graph, release: Release | None) -> list[Entry]:
+    faults = [fault for fault in FAULTS if fault.is_third_party]
+    return _Sweeper(graph, faults if release else [*faults, EARLY_LAYER_NORM], None).run()
 
 
 def rewrite_operator(graph: Graph, op: str) -> None:
@@ -92,6 +94,8 @@ class _Sweeper:
                 reason = f"{fault.reason}, and {refusal}" if refusal else fault.reason
                 waits = not self.release and fault.workaround and not fault.workaround.is_standard
                 advice = _LEFT_TO_BUILD if waits else fault.advice
+                if fault is UNKNOWN_OPERATOR and node.domain.startswith("com.microsoft"):
+                    advice = BEFORE_OPTIMISING
                 yield Obstacle(node.name, node.op, reason, advice, fault.silent)
 
     def _met(self, node: Node) -> Iterator[Fault]:
@@ -105,11 +109,19 @@ class _Sweeper:
                 yield fault
 
     def _sweep(self) -> Iterator[Entry]:
+        stale: set[Node] = set()
         for node in self.graph.nodes():
+            if node in stale and not node.removed:
+                stale.update(self._readers(node))
+                infer_node(self.graph, node)
             for fault in self._met(node):
                 if not fault.workaround or (node, fault) in self.done:
                     continue
                 entry = changed(node, f"{fault.reason}; now {fault.workaround.how}")
+                reveals = fault.is_third_party or fault.workaround.reveals_shapes
+                outputs, readers = (
+                    (list(node.outputs), self._readers(node)) if reveals else ([], [])
+                )
                 self.graph.work_at(node)
                 try:
                     fault.workaround.write(self.graph, node)
@@ -118,8 +130,14 @@ class _Sweeper:
                     continue
                 except ModelError as error:
                     raise node.error(str(error)) from None
+                for writer in dict.fromkeys(filter(None, map(self.graph.producer, outputs))):
+                    infer_node(self.graph, writer)
+                stale.update(readers)
                 self.done.add((node, fault))
                 yield entry
+
+    def _readers(self, node: Node) -> list[Node]:
+        return [reader for tensor in node.outputs for reader in self.graph.consumers(tensor)]
 
 
 def _describe_unknown(graph: Graph) -> None:

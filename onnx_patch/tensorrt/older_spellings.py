@@ -1,4 +1,4 @@
-"""Workarounds for TensorRT 8.6's parser, which stops at opset 17 and ignores what is newer."""
+"""Workarounds for older parsers, chiefly 8.6's, which stops at opset 17 and ignores the rest."""
 
 from __future__ import annotations
 
@@ -12,12 +12,18 @@ from onnx_patch.graph.dims import is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.ir import Node, element_type
-from onnx_patch.releases import ONLY_8_6
+from onnx_patch.releases import AFTER_8_6, ONLY_8_6, Releases
 from onnx_patch.tensorrt.refusals import drops_out
 from onnx_patch.tensorrt.rewrites.writing import ranked, replace
 from onnx_patch.tensorrt.spellings import REDUCTIONS, become, first_input
 
 _MOST_AXES = 8
+_BEFORE_FULL_EINSUM = Releases(last=(10, 11))
+
+
+def _omits_the_last_input(graph: Graph, node: Node) -> bool:
+    """A Loop must list its condition even so."""
+    return bool(node.inputs) and not node.inputs[-1].name and node.op != "Loop"
 
 
 def _drop_omitted_inputs(graph: Graph, node: Node) -> None:
@@ -166,10 +172,18 @@ FAULTS = (
         evidence="read in 8.6.0",
     ),
     Fault(
+        ["Conv", "Gemm", "RotaryEmbedding", "Slice", "Split", "Squeeze", "Trilu"],
+        AFTER_8_6,
+        "an omitted last input",
+        meets=_omits_the_last_input,
+        workaround=Workaround("left out", _drop_omitted_inputs),
+        evidence="read in 10.16",
+    ),
+    Fault(
         None,
         ONLY_8_6,
         "an omitted last input",
-        meets=lambda graph, node: node.inputs and not node.inputs[-1].name,
+        meets=_omits_the_last_input,
         workaround=Workaround("left out", _drop_omitted_inputs),
         evidence="read in 8.6",
     ),
@@ -223,20 +237,20 @@ FAULTS = (
     ),
     Fault(
         ["Einsum"],
-        ONLY_8_6,
+        _BEFORE_FULL_EINSUM,
         "an ellipsis in an Einsum",
         meets=lambda graph, node: "..." in node.attrs.get("equation", ""),
         workaround=Workaround("a letter for each axis", _name_ellipsis),
         advice="Name every axis.",
-        evidence="seen on 8.6",
+        evidence="seen on 8.6; in the changelog of 10.12",
     ),
     Fault(
         ["Einsum"],
-        ONLY_8_6,
+        _BEFORE_FULL_EINSUM,
         "an Einsum that broadcasts",
         meets=_broadcast_axes,
         workaround=Workaround("one without those axes", _drop_broadcast_axes),
-        evidence="in the operator list of 8.6",
+        evidence="in the operator list of 8.6 and the changelog of 10.12",
     ),
     Fault(
         REDUCTIONS,

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from onnx_patch.fault import READ, READ_AND_SEEN, Fault, Test, differs, input_rank
 from onnx_patch.graph.dims import is_static
 from onnx_patch.graph.editing import Graph
-from onnx_patch.graph.ir import FLOAT32, FLOAT64, Node, element_type
+from onnx_patch.graph.ir import FLOAT32, FLOAT64, INT32, INT64, Node, element_type
 from onnx_patch.releases import AFTER_8_6, EVERY, ONLY_8_6, ONLY_RTX, Releases
-from onnx_patch.tensorrt.shape_inputs import deciding_a_shape
+from onnx_patch.tensorrt.rewrites.loops import CUT_BEFORE
 from onnx_patch.tensorrt.spellings import REDUCTIONS, is_dilated
 
 _QUANTISERS = ("DequantizeLinear", "QuantizeLinear")
@@ -114,13 +114,12 @@ FAULTS = (
     ),
     Fault(
         [
-            *("ConcatFromSequence", "Optional", "OptionalGetElement", "OptionalHasElement"),
-            *("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert"),
-            *("SequenceLength", "SequenceMap", "SplitToSequence"),
+            *("Optional", "OptionalGetElement", "OptionalHasElement", "SequenceConstruct"),
+            *("SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap", "SplitToSequence"),
         ],
         EVERY,
         "sequences of tensors and optional values",
-        advice="Trace the model and do not script it, so that its lists are unrolled.",
+        advice=CUT_BEFORE,
         evidence=READ_AND_SEEN,
     ),
     Fault(
@@ -163,18 +162,6 @@ FAULTS = (
         evidence="seen on 8.6",
     ),
     Fault(
-        ["Loop"],
-        EVERY,
-        "a Loop in which a shape depends on the number of the trip",
-        meets=lambda graph, node: any(
-            tensor.name in deciding_a_shape(graph)
-            for body in node.bodies
-            for tensor in body.inputs[:1]
-        ),
-        advice="Trace the model and do not script it, so that its loops are unrolled.",
-        evidence="seen on 8.6 and RTX",
-    ),
-    Fault(
         ["STFT"],
         Releases(last=(10, 4)),
         "this operator",
@@ -191,12 +178,14 @@ FAULTS = (
     Fault(
         ["TensorScatter"],
         Releases(first=(10, 15), rtx=True),
-        "a TensorScatter that is circular or not 4-D",
+        "a TensorScatter that is circular, not 4-D, or along any axis but the third",
         meets=lambda graph, node: (
-            node.attrs.get("mode") == "circular" or input_rank(node) not in (4, None)
+            node.attrs.get("mode") == "circular"
+            or input_rank(node) not in (4, None)
+            or node.attrs.get("axis", 2) not in (2, -2)
         ),
         advice="Export at opset 23 or older.",
-        evidence="in the operator list of 10.15; seen on RTX",
+        evidence="read in 10.16; seen on RTX",
     ),
     Fault(
         REDUCTIONS,
@@ -310,11 +299,11 @@ FAULTS = (
     ),
     Fault(
         ["Einsum"],
-        ONLY_8_6,
+        Releases(last=(10, 11)),
         "an Einsum that takes a diagonal",
         meets=lambda graph, node: re.search(r"(\w)[\w.]*\1", node.attrs.get("equation", "")),
         advice="Write it with a Gather.",
-        evidence="in the operator list of 8.6",
+        evidence="in the operator list of 8.6 and the changelog of 10.12",
     ),
     Fault(
         ["Attention"],
@@ -324,6 +313,14 @@ FAULTS = (
         silent=True,
         advice="Give the padding in `attn_mask`, or use TensorRT 10 or newer.",
         evidence="seen on 8.6, with one query",
+    ),
+    Fault(
+        ["Einsum", "Gemm", "MatMul", "PRelu"],
+        EVERY,
+        "this operator on integers",
+        meets=lambda graph, node: node.inputs[0].dtype in (INT32, INT64),
+        advice="Cast its inputs to float32.",
+        evidence="read in 10.16; seen on RTX",
     ),
     Fault(
         ["Range"],

@@ -9,14 +9,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
+
 from onnx_patch.errors import Refusal
 from onnx_patch.fault import READ, READ_AND_SEEN, Fault, Workaround, input_rank
 from onnx_patch.graph.dims import is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
-from onnx_patch.graph.ir import FLOAT32, INT32, Node, Tensor
+from onnx_patch.graph.ir import FLOAT_TYPES, INT32, Node, Tensor
 from onnx_patch.releases import EVERY, Releases
-from onnx_patch.tensorrt.rewrites.writing import ranked, replace, require_opset
+from onnx_patch.tensorrt.rewrites.writing import ranked, refuse_reading, replace, require_opset
 
 # What each reduction does to an element when it has no axis to reduce.
 REDUCTIONS = {
@@ -45,8 +47,7 @@ def _is_empty(tensor: Tensor | None) -> bool:
 
 
 def _drop_statistics(graph: Graph, node: Node) -> None:
-    if any(tensor.name and graph.is_read(tensor) for tensor in node.outputs[1:]):
-        raise Refusal("the model reads them")
+    refuse_reading(graph, node.outputs[1:], "them")
     while len(node.outputs) > 1:
         node.outputs.pop()
 
@@ -83,34 +84,40 @@ def _reduce_integers(graph: Graph, node: Node) -> None:
     replace(node, (reduced > 0))
 
 
-def _celu_by_elu(graph: Graph, node: Node) -> None:
-    alpha = node.attrs.get("alpha", 1.0)
-    replace(node, ((first_input(graph, node) / alpha).op("Elu") * alpha))
-
-
 def _vector_as_row(graph: Graph, node: Node) -> None:
     product = first_input(graph, node).unsqueeze(0) @ Expression(graph, node.inputs[1])
     replace(node, product.pick(0, -2))
 
 
-def _piece_by_slice(graph: Graph, node: Node) -> None:
-    """PyTorch exports `split`, `chunk` and `unbind` as a sequence that is then indexed."""
-    split, index = graph.producer(node.inputs[0]), graph.constant(node.inputs[1])
-    if split is None or not split.is_op("SplitToSequence") or index is None or index.item() < 0:
-        raise Refusal(
-            "the workaround takes only a fixed place, from the start, of a SplitToSequence"
-        )
-    x, axis, place = first_input(graph, split), split.attrs.get("axis", 0), int(index.item())
-    if (given := split.input(1)) is None:
-        piece = x.pick([place] if split.attrs.get("keepdims", 1) else place, axis)
-    else:
-        if given.shape is None:
-            raise Refusal("the shape of the pieces' sizes is unknown")
-        sizes = Expression(graph, given).cast(x.ints(0).dtype)
-        lengths = [sizes.pick(each) if given.shape else sizes for each in range(place + 1)]
-        start = functools.reduce(Expression.__add__, lengths[:-1], x.ints(0))
-        piece = x.op("Slice", x.vector([start]), x.vector([start + lengths[-1]]), x.ints([axis]))
-    replace(node, piece)
+def _shift_by_maximum(graph: Graph, node: Node) -> None:
+    """log(sum(exp(x))) = log(sum(exp(x - m))) + m, where m is the maximum, but finite."""
+    x, listed = first_input(graph, node), node.input(1)
+    axes: Any = node.attrs.get("axes", ()) if listed is None else graph.integers(listed)
+    if not is_static(axes):
+        raise Refusal("its axes are computed")
+
+    def reduced(values: Expression, op: str, keep: int) -> Expression:
+        if axes and graph.opset >= (13 if op == "ReduceSum" else 18):
+            return values.op(op, x.ints(axes), keepdims=keep)
+        return values.op(op, keepdims=keep, **({"axes": list(axes)} if axes else {}))
+
+    most = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
+    shift, keep = reduced(x, "ReduceMax", 1).clamp(-most, most), node.attrs.get("keepdims", 1)
+    logarithm = reduced((x - shift).op("Exp"), "ReduceSum", keep).op("Log")
+    replace(node, logarithm + (shift if keep else reduced(shift, "ReduceMax", 0)))
+
+
+def _state_sampling_ratio(graph: Graph, node: Node) -> None:
+    node.attrs["sampling_ratio"] = 0
+
+
+def _pool_magnitudes(graph: Graph, node: Node) -> None:
+    node.inputs[0] = graph.add("Abs", node.inputs[:1])
+
+
+def _may_pool_negatives(graph: Graph, node: Node) -> bool:
+    source = graph.producer(node.inputs[0])
+    return node.attrs.get("p", 2) % 2 == 1 and not (source and source.is_op("Abs"))
 
 
 def _window(node: Node) -> list[tuple[int, int, int, int]]:
@@ -206,7 +213,7 @@ FAULTS = (
         "a Resize with scales beside an empty `sizes`",
         meets=lambda graph, node: _is_empty(node.input(3)),
         workaround=Workaround("left out", _drop_sizes),
-        evidence="read in 10.10; seen on 8.6 and RTX",
+        evidence="read in 10.10 and 10.16; seen on 8.6 and RTX",
     ),
     Fault(
         REDUCTIONS,
@@ -234,15 +241,6 @@ FAULTS = (
         evidence="seen on RTX",
     ),
     Fault(
-        ["Celu"],
-        EVERY,
-        "a Celu of 16-bit floats",
-        meets=lambda graph, node: node.inputs[0].dtype not in (None, FLOAT32),
-        is_about_precision=True,
-        workaround=Workaround("an Elu", _celu_by_elu),
-        evidence="seen on RTX",
-    ),
-    Fault(
         ["MatMul"],
         EVERY,
         "the product of a vector and a batch of matrices",
@@ -251,11 +249,31 @@ FAULTS = (
         evidence="seen on RTX",
     ),
     Fault(
-        ["SequenceAt"],
+        ["ReduceLogSumExp"],
         EVERY,
-        "sequences of tensors",
-        workaround=Workaround("a Slice", _piece_by_slice),
-        evidence=READ_AND_SEEN,
+        "ReduceLogSumExp of values whose exponentials overflow or vanish",
+        meets=lambda graph, node: node.inputs[0].dtype in FLOAT_TYPES,
+        is_doubt=True,
+        workaround=Workaround("that of their distances from the maximum", _shift_by_maximum),
+        evidence="read in 8.6 and 10.16",
+    ),
+    Fault(
+        ["RoiAlign"],
+        EVERY,
+        "RoiAlign without `sampling_ratio`",
+        meets=lambda graph, node: "sampling_ratio" not in node.attrs,
+        silent=True,
+        workaround=Workaround("`sampling_ratio=0`", _state_sampling_ratio),
+        evidence=READ,
+    ),
+    Fault(
+        ["GlobalLpPool"],
+        EVERY,
+        "negative values under an odd `p`",
+        meets=_may_pool_negatives,
+        silent=True,
+        workaround=Workaround("an Abs first", _pool_magnitudes),
+        evidence="read in 10.16",
     ),
     Fault(
         ["Loop"],
@@ -295,13 +313,13 @@ FAULTS = (
     ),
     Fault(
         ["Pow"],
-        Releases(last=(10, 7)),
+        Releases(last=(10, 11)),
         "a Pow of integers",
         meets=lambda graph, node: any(
             t.dtype is not None and t.dtype.kind == "i" for t in node.inputs
         ),
         workaround=Workaround("one of floats, or a product", _power_without_integers),
         advice="Cast its inputs to float32.",
-        evidence="seen on 8.6; in the changelog of 10.8",
+        evidence="seen on 8.6; in the changelogs of 10.8 and 10.12",
     ),
 )

@@ -5,7 +5,14 @@ from __future__ import annotations
 from onnx_patch.catalogue import PLUGIN_FAULTS
 from onnx_patch.fault import Fault
 from onnx_patch.releases import EVERY
-from onnx_patch.tensorrt import composites, older_spellings, refusals, rewrites, spellings
+from onnx_patch.tensorrt import (
+    composites,
+    older_spellings,
+    refusals,
+    rewrites,
+    sixteen_bits,
+    spellings,
+)
 
 BEFORE_MATCHING = (*rewrites.FAULTS, composites.AFFINE_GRID)
 """What these workarounds write may suit a plugin. The others wait, since patterns are written for
@@ -16,6 +23,7 @@ FAULTS = (
     *composites.FAULTS,
     *spellings.FAULTS,
     *older_spellings.FAULTS,
+    *sixteen_bits.FAULTS,
     *PLUGIN_FAULTS,
     *refusals.FAULTS,
 )

@@ -151,6 +151,100 @@ def conv_transpose():
     yield "computed bias", case(w.output(y), tolerance=1e-4)
 
 
+def _of_onnxruntime(w, op, *inputs, **attributes):
+    return w.node(op, *inputs, domain="com.microsoft", **attributes)
+
+
+@family
+def onnxruntime_layers():
+    activations = {"Relu": [], "LeakyRelu": [0.2], "Clip": [-0.5, 1.0], "HardSigmoid": [0.3, 0.4]}
+    for op, values in activations.items():
+        w = Writer()
+        x, more = w.input("x", IMAGE), {"activation_params": values} if values else {}
+        inputs = x, w.weight(6, 3, 3, 3), *((w.weight(6), x) if values else ())
+        y = _of_onnxruntime(w, "FusedConv", *inputs, pads=[1] * 4, group=2, activation=op, **more)
+        yield f"FusedConv {op}", case(w.output(y), tolerance=1e-4)
+
+    w = Writer()
+    inputs = w.input("x", ("n", 6)), w.weight(4, 6), w.weight(4)
+    leaky = {"activation": "LeakyRelu", "activation_alpha": 0.3}
+    y = _of_onnxruntime(w, "FusedGemm", *inputs, transB=1, alpha=0.5, **leaky)
+    yield "FusedGemm", case(w.output(y))
+    for flags in ("", "transA", "transB", "transBatchA transBatchB transA"):
+        w = Writer()
+        inputs = w.input("a", (3, 3, 3, 3)), w.input("b", (3, 3, 3, 3))
+        y = _of_onnxruntime(w, "FusedMatMul", *inputs, alpha=0.3, **dict.fromkeys(flags.split(), 1))
+        yield f"FusedMatMul {flags}", case(w.output(y))
+    for opset in (14, 20):
+        for op, count in {"Gelu": 0, "BiasGelu": 1, "FastGelu": 1, "QuickGelu": 0}.items():
+            w = Writer(opset=opset)
+            y = _of_onnxruntime(w, op, w.input("x", ("n", "w", 8)), *[w.weight(8)] * count)
+            yield f"{op} {opset}", case(w.output(y))
+        for op, count in {"Skip": 3, "SkipSimplified": 2}.items():
+            w = Writer(opset=opset)
+            inputs = [w.input(name, ("n", "w", 8)) for name in ("x", "skip")]
+            inputs += [w.weight(8) for _ in range(count)]
+            y, *_, total = _of_onnxruntime(w, f"{op}LayerNormalization", *inputs, outputs=4)
+            yield f"{op} {opset}", case(w.output(y, total))
+        w = Writer(opset=opset)
+        y = w.node(
+            "SimplifiedLayerNormalization", w.input("x", ("n", 4, 8)), w.weight(4, 8), axis=1
+        )
+        yield f"Simplified {opset}", case(w.output(y))
+
+
+def _mask(w, x, kind):
+    """Of int32, and from the data. Every row keeps a key."""
+    if kind in ("ends", "ends and starts"):
+        first = w.node("Gather", w.node("Gather", x, w.constant(0), axis=1), w.constant(0), axis=1)
+        flags = cast(w, w.node("Greater", first, w.constant(0, np.float32)), np.int32)
+        ends = w.node("Add", flags, w.constant(3, np.int32))
+        return ends if kind == "ends" else w.node("Concat", ends, flags, axis=0)
+    scores = w.node("MatMul", x, w.node("Transpose", x, perm=[0, 2, 1]))
+    scores = scores if kind == "pairs" else w.node("Gather", scores, w.constant(0), axis=1)
+    return cast(w, w.node("Greater", scores, w.constant(0, np.float32)), np.int32)
+
+
+@family
+def onnxruntime_attention():
+    tokens = ("n", "w", 8)
+    for kind in ("", "ends", "ends and starts", "keys", "pairs"):
+        w = Writer()
+        x = w.input("x", tokens)
+        inputs = x, w.weight(8, 24), w.weight(24), kind and _mask(w, x, kind)
+        y = _of_onnxruntime(
+            w, "Attention", *inputs, num_heads=2, unidirectional=int(kind == "keys")
+        )
+        yield f"mask of {kind or 'nothing'}", case(w.output(y), tolerance=1e-4)
+
+    w = Writer()
+    inputs = w.input("x", tokens), w.weight(8, 20), w.weight(20), "", ""
+    bias = w.input("bias", (1, 2, "w", "w"))
+    y = _of_onnxruntime(
+        w, "Attention", *inputs, bias, num_heads=2, qkv_hidden_sizes=[4, 4, 12], scale=0.3
+    )
+    yield "uneven widths", case(w.output(y), tolerance=1e-4)
+
+    w = Writer()
+    keys = w.input("k", tokens)
+    inputs = w.input("q", ("n", "h", 8)), keys, w.input("v", ("n", "w", 12)), w.weight(28)
+    y = _of_onnxruntime(w, "MultiHeadAttention", *inputs, _mask(w, keys, "keys"), num_heads=2)
+    yield "across", case(w.output(y), tolerance=1e-4)
+
+    w = Writer()
+    inputs = w.input("q", tokens), *(w.input(name, ("n", 2, "h", 4)) for name in "kv")
+    y = _of_onnxruntime(w, "MultiHeadAttention", *inputs, w.weight(24), num_heads=2)
+    yield "split into heads", case(w.output(y), tolerance=1e-4)
+
+    w = Writer()
+    x = w.input("x", tokens)
+    ids, kept = cast(w, w.node("ArgMax", x, axis=2, keepdims=0), np.int32), _mask(w, x, "keys")
+    weights = *(w.weight(rows, 8) for rows in (8, 20, 2)), w.weight(8), w.weight(8)
+    y, ends = _of_onnxruntime(w, "EmbedLayerNormalization", ids, kept, *weights, kept, outputs=2)
+    y = _of_onnxruntime(w, "Attention", y, w.weight(8, 24), w.weight(24), ends, num_heads=2)
+    yield "embedded", case(w.output(y), tolerance=1e-4)
+
+
 @family
 def col2im():
     yield from node_tests("Col2Im", 1)

@@ -82,9 +82,21 @@ MENDED = {
     ],
     "unused outputs": [_unused_statistics()],
     "with no bias": [_node("LayerNormalization", {"scale": noise(7)}, dynamic=False)],
-    "sequences": [_piece(2, 3), _piece(2, [1, 2, 3, 1]), _piece(4), _piece(4, keepdims=0)],
+    "sequences": [
+        *(_piece(2, 3), _piece(2, [1, 2, 3, 1]), _piece(4), _piece(4, keepdims=0)),
+        *(_piece(-1, 3), _piece(1, 1, keepdims=0), _piece(-3, [1, 2, 3, 1])),
+    ],
+    "overflow or vanish": [
+        _node("ReduceLogSumExp", None, {"x": X * 200}, opset=17, axes=[1, -1], keepdims=0),
+        _node("ReduceLogSumExp", None, {"x": X - 200}, opset=13, axes=[2]),
+        _node("ReduceLogSumExp", None, {"x": X + 200}, opset=11, keepdims=0),
+    ],
+    "an odd `p`": [_node("GlobalLpPool", p=1)],
     "which it renames": [_loop()],
-    "omitted last input": [_node("Clip", {"low": np.float32(0)}, order=["x", "low", ""])],
+    "omitted last input": [
+        _node("Clip", {"low": np.float32(0)}, order=["x", "low", ""]),
+        _node("Conv", {"w": noise(4, 3, 2, 2)}, order=["x", "w", ""], dynamic=False),
+    ],
     "may leave a remainder": [_node("Split", outputs=["a", "b", "c"], axis=3, num_outputs=3)],
     "may start in the padding": [
         _node(op, kernel_shape=[2, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1, **more)

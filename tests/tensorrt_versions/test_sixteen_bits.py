@@ -1,20 +1,25 @@
 """In 16 bits whole numbers stay exact, and a guard stays on its side of the point it guards."""
 
 import functools
+from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import onnx_patch
+from benchmarks.node_tests.cases import all_cases, in_groups
+from benchmarks.node_tests.trial import BUILT, OPTIONS, try_cases
 from onnx_patch import pipeline
 from onnx_patch.releases import Release
 from onnx_patch.target import Options, Target
 from tests.engines.conftest import warm_builder  # noqa: F401
 from tests.engines.models import Together, Writer
+from tests.onnx_patch.helpers import one_node
 from tests.runtime.test_rtx_builds import in_rtx, plan_of  # noqa: F401
-from tests.support.onnx_models import run_onnxruntime
+from tests.support.onnx_models import noise, op_types, run_onnxruntime
 
 CASES = {}
 LENGTH = 9000
@@ -166,6 +171,39 @@ def test_masks_and_scales_pin_nothing_in_the_network():
 def test_rtx_builds_them(in_rtx, precision):  # noqa: F811
     for model, _ in CASES.values():
         assert in_rtx(plan_of, model, precision=precision)
+
+
+AWKWARD = (
+    *("celu", "gru_reverse", "hardswish", "lstm_with_peepholes", "mean_example", "mish", "mvn"),
+    *("scan9_sum", "shrink_hard", "tensorscatter"),
+)
+
+
+def outcomes(precision):
+    cases = [case for case in all_cases() if case.name.removeprefix("test_") in AWKWARD]
+    options = replace(OPTIONS, precision=precision)
+    return [r for group in in_groups(cases, len(cases)) for r in try_cases(group, options=options)]
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_what_builds_in_float32_builds_in_16_bits(in_rtx, precision):  # noqa: F811
+    results = in_rtx(outcomes, precision)
+    assert len(results) == len(AWKWARD)
+    assert [result for result in results if result.outcome not in BUILT] == []
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "count"), [("Mean", np.float16, 3), ("Shrink", ml_dtypes.bfloat16, 1)]
+)
+def test_a_files_own_16_bit_node_computes_in_float32(op, dtype, count):
+    feeds = {f"x{index}": noise(2, 3, seed=index).astype(dtype) for index in range(count)}
+    model = one_node(op, feeds, outputs={"y": dtype}, opset=22)
+    patched = onnx_patch.patch(model).model
+    assert op_types(patched) == [*["Cast"] * count, op, "Cast"]
+    (actual,), (expected,) = (ReferenceEvaluator(m).run(None, feeds) for m in (patched, model))
+    assert actual.dtype == dtype
+    np.testing.assert_allclose(np.float32(actual), np.float32(expected), atol=0.02)
 
 
 @pytest.mark.engine

@@ -19,14 +19,15 @@ from onnx_patch.releases import Release, Releases
 from onnx_patch.tensorrt import composites, older_spellings, spellings
 from tests.onnx_patch.helpers import assert_close, check_valid, one_node
 from tests.runtime.test_rtx_builds import in_rtx, plan_of  # noqa: F401
-from tests.support.onnx_models import noise, op_types, run_onnxruntime
+from tests.support.onnx_models import attributes_of, noise, op_types, run_onnxruntime
 from tests.support.workarounds import work_around
 from tests.tensorrt_versions.models import CASES
 
 OWN_FAULTS = (
     composites.AFFINE_GRID,
     *composites.FAULTS,
-    *spellings.FAULTS,
+    # A plugin takes every RoiAlign here.
+    *(fault for fault in spellings.FAULTS if fault.op_types != ["RoiAlign"]),
     *(fault for fault in older_spellings.FAULTS if fault.workaround.is_standard),
 )
 
@@ -61,6 +62,13 @@ def test_the_workaround_keeps_the_values(name):
 def test_rtx_builds_the_model(in_rtx, name):  # noqa: F811
     _, model, feeds = CASES[name]
     assert in_rtx(plan_of, model, plugins="none", opt_shapes=shapes_of(feeds))
+
+
+@pytest.mark.rtx
+def test_rtx_builds_a_resize_of_some_axes_of_a_dynamic_input(in_rtx):  # noqa: F811
+    feeds, order = {"x": noise(1, 2, 4, 4)}, ["x", "", "", "sizes"]
+    model = one_node("Resize", feeds, {"sizes": [8, 8]}, order=order, axes=[2, 3], dynamic=True)
+    assert in_rtx(plan_of, model, min_shapes="x:1x2x4x4", max_shapes="x:2x2x6x6")
 
 
 def in_few_engines():
@@ -145,6 +153,14 @@ def test_a_release_that_has_the_operator_keeps_it(release, remains):
     )
     work_around(graph, release)
     assert any(node.op == "RMSNormalization" for node in graph.nodes()) == remains
+
+
+def test_roi_align_states_the_ratio_that_the_parser_would_take_for_1():
+    feeds = {"x": noise(1, 2, 8, 8), "rois": np.float32([[0, 0, 6, 7]]), "images": np.int64([0])}
+    model = one_node("RoiAlign", feeds)
+    patched = onnx_patch.patch(model, keep="roi_align").model
+    assert attributes_of(patched, "RoiAlign") == {"sampling_ratio": 0}
+    assert_close(run_onnxruntime(patched, feeds), run_onnxruntime(model, feeds))
 
 
 def test_a_patched_file_gets_no_workaround_that_is_not_valid_onnx():

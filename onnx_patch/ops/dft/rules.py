@@ -11,7 +11,7 @@ from onnx_patch.graph.ir import INT64, Node
 from onnx_patch.plugin import checks
 from onnx_patch.plugin.form import Plugin, carrier
 from onnx_patch.plugin.spellings import Spelling
-from onnx_patch.releases import EVERY
+from onnx_patch.releases import Releases
 
 AXIS_INPUT_OPSET = 20
 
@@ -47,6 +47,15 @@ def _from_dft(graph: Graph, node: Node) -> Plugin | None:
     return plugin.updated(optional={"size": size})
 
 
-_FAULT = Fault(["DFT"], EVERY, "this operator", evidence=READ_AND_SEEN)
+_FAULTS = (
+    Fault(["DFT"], Releases(last=(11, 1), rtx=True), "this operator", evidence=READ_AND_SEEN),
+    Fault(
+        ["DFT"],
+        Releases(first=(11, 2)),
+        "this operator, which is new in it",
+        is_doubt=True,
+        evidence="in the release notes of 11.2; not run",
+    ),
+)
 
-SPELLINGS = (Spelling("dft", {"DFT": _from_dft}, faults=[_FAULT]),)
+SPELLINGS = (Spelling("dft", {"DFT": _from_dft}, faults=_FAULTS),)

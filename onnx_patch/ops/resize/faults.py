@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx_patch.errors import Refusal
 from onnx_patch.fault import READ, READ_AND_SEEN, Fault
-from onnx_patch.graph.dims import Dim
+from onnx_patch.graph.dims import Dim, is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import Node
 from onnx_patch.ops.resize.scales import scaled_extent, simplest_fraction
@@ -149,6 +149,13 @@ FAULTS = (
         meets=lambda graph, node: "axes" in node.attrs,
         silent=True,
         evidence="read in 8.6",
+    ),
+    Fault(
+        ["Resize"],
+        AFTER_8_6,
+        "the `axes` of a Resize whose input is dynamic",
+        meets=lambda graph, node: "axes" in node.attrs and not is_static(node.inputs[0].shape),
+        evidence="read in 10.16; seen on RTX, with constant sizes",
     ),
     Fault(
         _OP_TYPES,
