@@ -1,11 +1,12 @@
 """``trtgraft lower``."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from trtgraft.cli.console import say
+from trtgraft.cli.console import say, say_aside
 from trtgraft.cli.options import Model
 from trtgraft.destination import check_destination
 
@@ -24,5 +25,10 @@ def lower(
     import onnx_patch
 
     check_destination(output, model)
-    onnx_patch.save(onnx_patch.lower(onnx_patch.load(model), target=target), output)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        lowered = onnx_patch.lower(onnx_patch.load(model), target=target)
+    onnx_patch.save(lowered, output)
+    for each in caught:
+        say_aside(f"warning: {each.message}", "yellow")
     say(f"Wrote {output}")
