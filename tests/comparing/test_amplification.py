@@ -54,6 +54,31 @@ def test_misplaced_values_fail_in_a_model_that_amplifies_somewhat():
     assert judge(y=np.roll(half, 1)) == "failed"
 
 
+def test_errors_that_float32_between_the_products_avoids_are_wrong():
+    """Keys share a large offset, so the scores are huge and only their differences count."""
+    x, values = noise(50, 16), noise(50, 16, seed=1)
+    queries = np.pad(x, ((0, 0), (0, 1)), constant_values=150)
+    nodes = [
+        make_node("MatMul", ["x", "keys"], ["scores"]),
+        make_node("Softmax", ["scores"], ["weights"]),
+        make_node("MatMul", ["weights", "values"], ["y"]),
+    ]
+    keys = queries[::-1].T
+    judge = Bench(
+        make_model(nodes, {"x": queries}, constants={"keys": keys, "values": values}), x=queries
+    )
+
+    def attention(kept_in):
+        a, b = (each.astype(np.float16).astype(np.float32) for each in (queries, keys))
+        scores = (a @ b).astype(kept_in).astype(np.float32)
+        weights = np.exp(scores - scores.max(1, keepdims=True))
+        return weights / weights.sum(1, keepdims=True) @ values
+
+    assert judge(y=attention(np.float32)) == "passed"
+    check = judge.checks(y=attention(np.float16))["y"]
+    assert check.failed and "float32" in check.summary
+
+
 def test_nan_that_only_the_simulation_makes_excuses_nothing():
     nodes = [
         make_node("MatMul", ["x", "weight"], ["sum"]),
@@ -96,7 +121,7 @@ def test_the_measurement_is_made_only_after_a_failure_and_only_once(monkeypatch)
     assert (judge(y=half * 2), len(runs)) == ("failed", 4)
 
 
-def test_a_count_that_rounding_changes_is_inconclusive():
+def test_a_count_may_change_as_far_as_rounding_changes_it():
     nodes = [
         make_node("MatMul", ["x", "weight"], ["sum"]),
         make_node("Greater", ["sum", "level"], ["above"]),
@@ -105,7 +130,7 @@ def test_a_count_that_rounding_changes_is_inconclusive():
     x = np.linspace(0.9, 1.1, 4000, dtype=np.float32)[:, None]
     constants = {"weight": np.float32([[1]]), "level": np.float32(1)}
     judge = Bench(make_model(nodes, {"x": x}, {"y": np.int64}, constants), x=x)
-    assert judge(y=judge.right["y"][:, 1:]) == "inconclusive"
+    assert judge(y=judge.right["y"][:, 1:]) == "passed"
     assert judge(y=judge.right["y"][:, 1000:]) == "failed"
 
 

@@ -180,3 +180,29 @@ def test_the_manuals_example(tmp_path, monkeypatch, capsys):
     Image.effect_mandelbrot((30, 20), (-2, -1, 1, 1), 50).save("photos/one.jpg")
     exec(example, {})
     assert "The CPU path agrees with ONNX Runtime" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("image", [(12,), (4, 5, 6)], ids=["1-D", "3-D"])
+def test_a_dilated_col2im_is_not_left_to_onnx_runtime(image):
+    rank, places = len(image), [extent - 2 for extent in image]
+    x = noise(1, 2**rank, int(np.prod(places)))
+    node = make_node("Col2Im", ["x", "image", "block"], ["y"], dilations=[2] * rank)
+    model = make_model([node], {"x": x}, constants={"image": image, "block": [2] * rank})
+    expected = np.zeros(image, np.float32)
+    for column, tap in zip(x[0], np.ndindex(*[2] * rank), strict=True):
+        window = tuple(slice(2 * i, 2 * i + n) for i, n in zip(tap, places, strict=True))
+        expected[window] += column.reshape(places)
+    expectation = Reference(model).expect({"x": x})
+    np.testing.assert_allclose(expectation.outputs["y"][0, 0], expected, atol=1e-5)
+    assert "(Col2Im) in NumPy" in expectation.notes[0]
+
+
+@pytest.mark.parametrize("length", [6, 9, 16, 21])
+@pytest.mark.parametrize("onesided", [0, 1])
+def test_an_inverse_dft_of_another_length_is_numpys(length, onesided):
+    x = noise(2, 7, 2)
+    node = make_node("DFT", ["x", "length"], ["y"], axis=1, inverse=1, onesided=onesided)
+    model = make_model([node], {"x": x}, constants={"length": length})
+    signal = (np.fft.irfft if onesided else np.fft.ifft)(x[..., 0] + 1j * x[..., 1], length)
+    expected = np.stack([signal.real, signal.imag][: 2 - onesided], -1)
+    np.testing.assert_allclose(Reference(model).expect({"x": x}).outputs["y"], expected, atol=1e-5)

@@ -18,6 +18,7 @@ from onnx_patch.graph.protos import all_nodes, attributes, is_plugin, opset
 from onnx_patch.onnx_runtime import clamp_versions
 from onnx_patch.passes.lower import lower_graph
 from onnx_patch.passes.workarounds import rewrite_operator
+from trtgraft.comparing.parts import needs_numpy
 from trtgraft.runtime.element_types import narrow_float64
 
 _NODES_NAMED = 3
@@ -32,18 +33,27 @@ class Adaptation:
     model: onnx.ModelProto
     notes: tuple[str, ...] = ()
 
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        return (*self.notes, *_told(list(filter(needs_numpy, self.model.graph.node)), "in NumPy"))
+
 
 def adaptations(model: onnx.ModelProto) -> Iterator[Adaptation]:
     inner = list(all_nodes(model.graph))[len(model.graph.node) :]
     inner += [node for function in model.functions for node in function.node]
-    if not any(is_plugin(node) or _may_be_misread(node) for node in (*model.graph.node, *inner)):
+    nodes = (*model.graph.node, *inner)
+    # Only a node of the main graph can be left to NumPy.
+    hidden = {node.op_type for node in inner if needs_numpy(node)}
+    if not hidden and not any(is_plugin(node) or _may_be_misread(node) for node in nodes):
         with contextlib.suppress(ModelError):
             yield Adaptation(_clamped(_copy(model)))
             if (narrowed := _finished(_copy(model), ())).notes:
                 yield narrowed
     graph = import_graph(model)
-    if any(map(_pads_without_dilation, (*model.graph.node, *inner))):
+    if any(map(_pads_without_dilation, nodes)):
         rewrite_operator(graph, "MaxPool")
+    if "Col2Im" in hidden:
+        rewrite_operator(graph, "Col2Im")
     lower_graph(graph, for_tensorrt=False, partly=True)
     lowered = export_model(graph)
     if ours := [node for node in all_nodes(lowered.graph) if is_plugin(node)]:
@@ -54,7 +64,7 @@ def adaptations(model: onnx.ModelProto) -> Iterator[Adaptation]:
         yield _finished(lowered, (note,))
         return
     own = _at_opset(model, opset(lowered))
-    if own is not None and not any(map(_may_be_misread, inner)):
+    if own is not None and not hidden and not any(map(_may_be_misread, inner)):
         spliced, replaced = _splice(own, lowered)
         with contextlib.suppress(ModelError):
             yield _finished(spliced, _told(replaced, "in other standard nodes"))

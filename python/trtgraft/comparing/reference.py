@@ -15,15 +15,18 @@ from onnx_patch.graph.protos import all_nodes, is_plugin
 from onnx_patch.onnx_runtime import open_onnxruntime
 from trtgraft.building.profile import format_shapes
 from trtgraft.comparing.adapting import Adaptation, adaptations, producers_of
+from trtgraft.comparing.alternatives import Alternatives, Tipped
 from trtgraft.comparing.checks import Array, Check
 from trtgraft.comparing.kinds import Rules
 from trtgraft.comparing.kinds.detections import Detections
+from trtgraft.comparing.kinds.kind import Answers
+from trtgraft.comparing.lineage import Lineage
+from trtgraft.comparing.parts import Part, needs_numpy
 from trtgraft.comparing.rounding import with_rounding
 from trtgraft.comparing.tolerances import Tolerance
 from trtgraft.comparing.yardstick import Yardstick
 from trtgraft.errors import InputError
 from trtgraft.inputs import Feeds, shapes_of
-from trtgraft.runtime.interpreter import Program
 
 
 class Runs(Protocol):
@@ -41,7 +44,7 @@ class _Runner:
         control: Any,
     ) -> None:
         self._control = control
-        self.model, self.notes = adaptation.model, adaptation.notes
+        self.model, self.notes = adaptation.model, adaptation.all_notes
         outputs = [output.name for output in self.model.graph.output]
         producers = producers_of(self.model)
         self.names = outputs if tensors is None else [n for n in tensors if n in producers]
@@ -49,20 +52,22 @@ class _Runner:
         self.rules = Rules(producers, self.names, Detections(original, known, self.names))
         wanted = self.rules.evidence.union(self.names).difference(outputs)
         self.model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(wanted))
-        self._sessions = {0.0: _open(self.model, control)}
+        self._sessions = {(0.0, False): _open(self.model, control)}
+        self.lineage = Lineage(self.model)
+        self.cut = functools.cache(functools.partial(Tipped, self.model, self.lineage))
 
-    def run(self, feeds: Feeds, rounding: float = 0.0) -> dict[str, Array]:
-        if rounding not in self._sessions:
-            self._sessions[rounding] = _open(with_rounding(self.model, rounding), self._control)
-        return self._sessions[rounding](feeds)
+    def run(self, feeds: Feeds, rounding: float = 0.0, least: bool = False) -> dict[str, Array]:
+        if (rounding, least) not in self._sessions:
+            model = with_rounding(self.model, self.lineage, rounding, least)
+            self._sessions[rounding, least] = _open(model, self._control)
+        return self._sessions[rounding, least](feeds)
 
 
 def _open(model: onnx.ModelProto, control: Any) -> Callable[[Feeds], dict[str, Array]]:
     """Only what has no standard form is a plugin node."""
     names = [output.name for output in model.graph.output]
-    if any(map(is_plugin, all_nodes(model.graph))):
-        program = Program(model.graph, model)
-        return lambda feeds: dict(zip(names, program.run(feeds), strict=True))
+    if any(is_plugin(node) or needs_numpy(node) for node in all_nodes(model.graph)):
+        return Part(model, names, [value.name for value in model.graph.input]).run
     session = open_onnxruntime(model)
     return lambda feeds: dict(zip(names, session.run(names, dict(feeds), control), strict=True))
 
@@ -89,11 +94,9 @@ class Expectation:
 
     def check(self, session: Runs, tolerance: Tolerance) -> tuple[Check, ...]:
         """The first failure costs a few more runs of the reference, with simulated rounding."""
-        runner = self._runner
-        rerun = functools.partial(runner.run, self.feeds)
-        yardstick = self._yardsticks.setdefault(
-            tolerance, Yardstick(runner.rules, runner.names, self._results, rerun, tolerance)
-        )
+        if tolerance not in self._yardsticks:
+            self._yardsticks[tolerance] = self._yardstick(tolerance)
+        yardstick = self._yardsticks[tolerance]
 
         def judge(expected: IterationResult, actual: IterationResult) -> dict[str, Check]:
             return yardstick.check(list(expected.keys()), dict(actual.items()))
@@ -106,6 +109,17 @@ class Expectation:
             (accuracy,) = Comparator.compare_accuracy(results, compare_func=judge)
         (verdicts,) = accuracy["onnxruntime", "trtgraft"]
         return tuple(verdicts.values())
+
+    def _yardstick(self, tolerance: Tolerance) -> Yardstick:
+        runner, lineage = self._runner, self._runner.lineage
+        changeable = {
+            name: values
+            for name, values in self.outputs.items()
+            if (name in lineage.decided or name in lineage.choosers) and hasattr(values, "nbytes")
+        }
+        alternatives = Alternatives(runner.cut, self.feeds, changeable, tolerance)
+        right = Answers(runner.names, self._results, {}, tolerance, lineage, alternatives)
+        return Yardstick(runner.rules, right, functools.partial(runner.run, self.feeds))
 
 
 class Reference:

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_patch
 from onnx_patch.graph.protos import STANDARD_DOMAINS, attributes
+from trtgraft.comparing.lineage import Lineage
 from trtgraft.comparing.tolerances import sums_products
 from trtgraft.runtime.element_types import element_types
 
@@ -34,10 +36,15 @@ _ARITHMETIC = frozenset(
 )
 
 
-def with_rounding(model: onnx.ModelProto, step: float) -> onnx.ModelProto:
+def with_rounding(
+    model: onnx.ModelProto, lineage: Lineage, step: float, least: bool
+) -> onnx.ModelProto:
     """Each run errs anew, by up to `step` of each value that a layer computes.
 
     Only what follows from a layer errs: masks, shapes and sampling positions are exact in engines.
+    So is what follows a selection of rows, where exporters add huge offsets to the boxes.
+    `least` keeps only what no engine can avoid: the operands of each product are really rounded,
+    long sums and sampling positions err, and all else is as exact as in a fused kernel.
     """
     noisy = onnx.ModelProto()
     noisy.CopyFrom(model)
@@ -47,24 +54,27 @@ def with_rounding(model: onnx.ModelProto, step: float) -> onnx.ModelProto:
     positions = onnx_patch.position_nodes(noisy)
     reals = {name: kind for name, kind in element_types(noisy).items() if kind in _REALS}
     weights = {tensor.name: tensor.dims for tensor in graph.initializer if tensor.name in reals}
-    writer = _Writer()
+    writer = Writer()
     inexact: set[str] = set()
     for node in graph.node:
         samples, is_layer = _interpolates(node), _is_layer(node)
         if samples or is_layer or inexact.intersection(node.input):
             inexact.update(name for name in node.output if name in reals)
         roundings = _roundings_in_sum(node, weights) if is_layer else 1
-        error = 0.0 if node.name in positions else step * roundings
-        computes = is_layer or node.op_type in _ARITHMETIC or "Normalization" in node.op_type
         name = node.output[0]
+        is_exact = node.name in positions or (name in lineage.picked and not is_layer)
+        is_spared = least and roundings <= _FEWEST_ROUNDINGS_IN_A_SUM
+        error = 0.0 if is_exact or is_spared else step * roundings
+        for index, operand in enumerate(node.input if sums_products(node) and not is_exact else ()):
+            if least and reals.get(operand) == TensorProto.FLOAT:
+                node.input[index] = writer.rounded(operand, step)
+            elif not least and operand in weights and name in inexact:
+                factors = writer.factors(operand, step)
+                node.input[index] = writer.scale(operand, factors, reals[operand])
+        computes = is_layer or node.op_type in _ARITHMETIC or "Normalization" in node.op_type
         if name not in inexact or not (samples or (computes and error)):
             writer.graph.node.append(node)
             continue
-        for index, weight in enumerate(node.input):
-            if weight in weights and sums_products(node):
-                node.input[index] = writer.scale(
-                    weight, writer.factors(weight, step), reals[weight]
-                )
         exact = node.output[0] = writer.fresh()
         writer.graph.node.append(node)
         factors = (
@@ -96,7 +106,7 @@ def _is_layer(node: onnx.NodeProto) -> bool:
     return sums_products(node) or hides_nodes
 
 
-class _Writer:
+class Writer:
     def __init__(self) -> None:
         self.graph = onnx.GraphProto()
 
@@ -104,29 +114,34 @@ class _Writer:
         return f"trtgraft.rounding/{len(self.graph.node)}"
 
     def factors(self, like: str, error: float) -> str:
-        return self._uniform(like, 1 - error, 1 + error)
+        return self.uniform(like, 1 - error, 1 + error)
 
     def sampling_factors(self, like: str, error: float, source: str) -> str:
         """A position's error, times a slope that may be as steep as the values are large."""
-        extents = self._add("Cast", self._add("Shape", source), to=TensorProto.FLOAT)
-        longest = self._add("ReduceMax", extents, keepdims=0)
-        shift = self._add("Mul", longest, self._constant(_POSITION_ERROR))
-        errors = self._add("Mul", self._uniform(like, -1.0, 1.0), shift)
-        return self._add("Add", errors, self.factors(like, error))
+        extents = self.add("Cast", self.add("Shape", source), to=TensorProto.FLOAT)
+        longest = self.add("ReduceMax", extents, keepdims=0)
+        shift = self.add("Mul", longest, self.constant(_POSITION_ERROR))
+        errors = self.add("Mul", self.uniform(like, -1.0, 1.0), shift)
+        return self.add("Add", errors, self.factors(like, error))
+
+    def rounded(self, tensor: str, step: float) -> str:
+        """Veltkamp's splitting, which keeps the leading bits of a float32."""
+        large = self.add("Mul", tensor, self.constant(step * 2**24 + 1))
+        return self.add("Sub", large, self.add("Sub", large, tensor))
 
     def scale(self, tensor: str, factors: str, kind: int, output: str = "") -> str:
-        return self._add("Mul", tensor, self._add("Cast", factors, to=kind), output=output)
+        return self.add("Mul", tensor, self.add("Cast", factors, to=kind), output=output)
 
-    def _uniform(self, like: str, low: float, high: float) -> str:
+    def uniform(self, like: str, low: float, high: float) -> str:
         seed = float(len(self.graph.node))
-        return self._add(
+        return self.add(
             "RandomUniformLike", like, dtype=TensorProto.FLOAT, low=low, high=high, seed=seed
         )
 
-    def _constant(self, value: float) -> str:
-        return self._add("Constant", value=numpy_helper.from_array(np.array(value, np.float32)))
+    def constant(self, value: ArrayLike) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.array(value, np.float32)))
 
-    def _add(self, op_type: str, *inputs: str, output: str = "", **settings: Any) -> str:
+    def add(self, op_type: str, *inputs: str, output: str = "", **settings: Any) -> str:
         output = output or self.fresh()
         self.graph.node.append(helper.make_node(op_type, inputs, [output], **settings))
         return output

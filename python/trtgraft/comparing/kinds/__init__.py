@@ -9,11 +9,11 @@ from trtgraft.comparing.checks import Check
 from trtgraft.comparing.kinds.detections import Detections
 from trtgraft.comparing.kinds.kind import Answers, Judge, Kind, Producers
 from trtgraft.comparing.kinds.labels import Labels
+from trtgraft.comparing.kinds.ranges import Ranges
 from trtgraft.comparing.kinds.ranks import Ranks
 from trtgraft.comparing.kinds.roundings import Roundings
 from trtgraft.comparing.kinds.rows import Rows
 from trtgraft.comparing.kinds.thresholds import Thresholds
-from trtgraft.comparing.kinds.values import check_values
 
 # Each hands on to the next what it does not judge. Those that reorder rows come before those
 # that judge elements.
@@ -23,6 +23,7 @@ _KINDS: tuple[type[Kind], ...] = (
     Labels,
     Roundings,
     Thresholds,
+    Ranges,
 )
 
 
@@ -43,9 +44,4 @@ class Rules:
 
 
 def _judge_values(answers: Answers) -> dict[str, Check]:
-    return {
-        name: check_values(
-            name, answers.reference[name], answers.actual.get(name), answers.tolerance
-        )
-        for name in answers.names
-    }
+    return {name: answers.check(name, answers.reference[name]) for name in answers.names}

@@ -18,10 +18,10 @@ from trtgraft.comparing.adapting import producers_of
 from trtgraft.comparing.checks import Array, Check, as_real
 from trtgraft.comparing.kinds.kind import Answers, Judge
 from trtgraft.comparing.kinds.suppression import CLASS, INDEX, SCORE, Candidates
-from trtgraft.comparing.kinds.values import check_values
+from trtgraft.comparing.parts import Part
 from trtgraft.errors import InputError
 from trtgraft.ops._call import call
-from trtgraft.runtime.interpreter import Program, free_names
+from trtgraft.runtime.interpreter import free_names
 
 _FIXED_SIZE = {NMS, *(op for spelling in spellings.SPELLINGS for op in spelling.readers)}
 
@@ -62,9 +62,10 @@ class _Node:
         self, model: onnx.ModelProto, node: onnx.NodeProto, members: list[str], known: set[str]
     ) -> None:
         self._settings, self._results, self._members = attributes(node), list(node.output), members
-        self._head, before = _program(model, list(node.input), known)
-        self._tail, after = _program(model, members, known.union(node.output))
-        self.evidence = (before | after).difference(node.output)
+        self._operands = list(node.input)
+        self._head = Part(model, self._operands, known)
+        self._tail = Part(model, members, known.union(node.output))
+        self.evidence = (self._head.reads | self._tail.reads).difference(node.output)
 
     def judge(self, answers: Answers) -> dict[str, Check]:
         """Nothing if the detections cannot be read from the outputs."""
@@ -79,14 +80,11 @@ class _Node:
             return {}
 
     def _check(self, expected: Mapping[str, Array], answers: Answers) -> dict[str, Check]:
-        return {
-            name: check_values(name, expected[name], answers.actual[name], answers.tolerance)
-            for name in self._members
-        }
+        return {name: answers.check(name, expected[name], is_picked=True) for name in self._members}
 
     def _judge_as_sets(self, answers: Answers) -> dict[str, Check]:
         given = {name: answers.reference[name] for name in self.evidence}
-        scores, boxes = self._head.run(given)
+        scores, boxes = map(self._head.run(given).__getitem__, self._operands)
         right = call(NMS, [scores, boxes.astype(np.float32)], self._settings)
         if self._settings.get("score_layout") == "NCB":
             scores = scores.transpose(0, 2, 1)
@@ -96,8 +94,7 @@ class _Node:
             counts = (rows[..., CLASS] >= 0).sum(1, keepdims=True)
             parts = (counts, rows[..., 3:], rows[..., SCORE], rows[..., CLASS], rows[..., INDEX])
             typed = [part.astype(like.dtype) for part, like in zip(parts, right, strict=True)]
-            results = self._tail.run(given | dict(zip(self._results, typed, strict=True)))
-            return dict(zip(self._members, results, strict=True))
+            return self._tail.run(given | dict(zip(self._results, typed, strict=True)))
 
         # Results made up at random show which columns of the outputs hold what.
         probe = np.random.default_rng(0).uniform(0.1, 0.9, (*right[2].shape, 3 + right[1].shape[2]))
@@ -155,18 +152,3 @@ def _downstream(graph: onnx.GraphProto, source: onnx.NodeProto) -> set[str]:
         if later.intersection(free_names([node])):
             later.update(filter(None, node.output))
     return later
-
-
-def _program(
-    model: onnx.ModelProto, targets: list[str], known: set[str]
-) -> tuple[Program, set[str]]:
-    """What computes `targets` from the nearest `known` tensors, and which of those it reads."""
-    weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    needed, nodes = set(targets), []
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output) - known:
-            nodes.append(node)
-            needed.update(free_names([node]))
-    outputs = [onnx.ValueInfoProto(name=name) for name in targets]
-    graph = onnx.helper.make_graph(nodes[::-1], "part", [], outputs)
-    return Program(graph, model, weights), (needed & known) - weights.keys()

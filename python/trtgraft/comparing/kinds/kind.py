@@ -1,5 +1,6 @@
 """What the kinds of output share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,13 +9,17 @@ import numpy as np
 import onnx
 
 from onnx_patch.graph.protos import attributes
+from trtgraft.comparing.alternatives import Alternatives
 from trtgraft.comparing.checks import Array, Check, as_real, measured, unjudged
+from trtgraft.comparing.kinds.values import Wholeness, check_values
+from trtgraft.comparing.lineage import Lineage
 from trtgraft.comparing.tolerances import Tolerance
 
 # Each tensor's node, in the order in which they run.
 Producers = Mapping[str, onnx.NodeProto]
 
 _REARRANGEMENTS = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_MOST_LABELS_IN_A_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class Answers:
     reference: Mapping[str, Array]
     actual: Mapping[str, Array]
     tolerance: Tolerance
+    lineage: Lineage
+    alternatives: Alternatives | None = None
 
     def comparable(self, name: str) -> bool:
         """Whether both sides have numbers of one shape under this name."""
@@ -32,6 +39,16 @@ class Answers:
         if actual is None or actual.shape != expected.shape:
             return False
         return expected.size > 0 and expected.dtype.kind not in "OSU"
+
+    def check(self, name: str, expected: Array, is_picked: bool = False) -> Check:
+        """Element by element. The few whole numbers of a row that was picked must be exact."""
+        wholeness: Wholeness = "unknown"
+        is_narrow = math.prod(expected.shape[2:]) <= _MOST_LABELS_IN_A_ROW
+        if name in self.lineage.rounded:
+            wholeness = "rounded"
+        elif is_narrow and (is_picked or name in self.lineage.picked):
+            wholeness = "exact"
+        return check_values(name, expected, self.actual.get(name), self.tolerance, wholeness)
 
     def without(self, judged: Collection[str]) -> "Answers":
         return replace(self, names=[name for name in self.names if name not in judged])
