@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 import onnx_patch
 import trtgraft
@@ -10,6 +11,8 @@ from tests.comparing.support import Bench, changed
 from tests.engines.models import on_cpu
 from tests.onnx_patch.helpers import one_node
 from tests.support import detection_models as models
+from tests.support.onnx_models import make_model
+from trtgraft.comparing.kinds import detections, suppression
 
 BOXES, SCORES = crowds(2, 2400, 3)
 # Many scores lie within rounding of each other, and the lists are not full.
@@ -99,6 +102,42 @@ def test_what_is_gathered_for_a_detection_must_follow_it():
     answer["det_extras"] = np.roll(answer["det_extras"], 1, axis=1)
     checks = Bench(model, **feeds).checks(**answer)
     assert [name for name, check in checks.items() if not check] == ["det_extras"]
+
+
+@pytest.mark.parametrize(("queries", "iou"), [(200, 0.45), (40, 1)], ids=["NMS", "a full list"])
+def test_candidates_that_topk_ordered_may_be_renumbered(queries, iou):
+    head = np.concatenate([centered(BOXES), SCORES, BOXES[..., :2]], 2)[:1]
+    nodes = [
+        make_node("Slice", ["head", "from", "to", "last"], ["scores"]),
+        make_node("ReduceMax", ["scores", "last"], ["best"], keepdims=0),
+        make_node("TopK", ["best", "k"], ["top", "order"]),
+        make_node("Unsqueeze", ["order", "last"], ["column"]),
+        make_node("GatherND", ["head", "column"], ["rows"], batch_dims=1),
+        make_node("Transpose", ["rows"], ["y"], perm=[0, 2, 1]),
+    ]
+    constants = {"from": [4], "to": [7], "last": [-1], "k": [queries]}
+    model = make_model(nodes, {"head": head}, constants=constants)
+    model = onnx_patch.append_nms(model, f"yolov8,classes=3,iou={iou}")
+    bench, answer = Bench(model, head=head), on_cpu(model, disturbed({"head": head}))
+    assert not np.array_equal(answer["det_boxes"].round(-1), bench.right["det_boxes"].round(-1))
+    assert bench(**answer) == "passed"
+    for name in ("det_boxes", "det_classes", "det_extras"):
+        assert bench(**answer | {name: np.roll(answer[name], 1, axis=1)}) == "failed"
+    for wrong in ({"det_indices": answer["det_indices"] * 0 - 1}, {"num_dets": np.int32([[3]])}):
+        assert bench(**answer | wrong) == "failed"
+
+
+def test_the_cpu_path_does_not_vouch_for_its_own_faults(monkeypatch):
+    model, feeds = efficient()
+    bench, wrong = Bench(model, **feeds), on_cpu(efficient(iou_threshold=0.8)[0], feeds)
+    call = detections.call
+
+    def faulty(op, inputs, settings):
+        return call(op, inputs, {**settings, "iou_threshold": 0.8})
+
+    for module in (detections, suppression):
+        monkeypatch.setattr(module, "call", faulty)
+    assert bench(**wrong) == "failed"
 
 
 @pytest.mark.parametrize(

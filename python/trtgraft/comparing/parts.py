@@ -71,7 +71,8 @@ def _numpy(version: int, node: onnx.NodeProto, values: Mapping[str, Array]) -> l
     if node.op_type == "Col2Im":
         from onnx.reference import ReferenceEvaluator
 
-        return list(ReferenceEvaluator(node).run(None, {n: values[n] for n in node.input}))
+        results = ReferenceEvaluator(node).run(None, {n: values[n] for n in node.input})
+        return [np.asarray(result) for result in results]
     # The oldest ONNX that is supported has no such DFT in its reference.
     x, length, *given = (values[name] for name in node.input if name)
     default = -2 if version >= AXIS_INPUT_OPSET else attributes(node).get("axis", 1)

@@ -50,7 +50,7 @@ def pair(
     errors = distances[np.arange(len(found)), found]
     partners = pool.rows[found]
     is_new = pool.is_new(found) | (errors > _FAR)
-    strangers, misfits = pool.surprises(np.count_nonzero(is_new)) if may_surprise else (0, 0)
+    strangers, misfits = pool.surprises(int(is_new.sum())) if may_surprise else (0, 0)
     worst = np.argsort(-errors)[:strangers]
     partners[worst[errors[worst] > _ROUNDED]] = -1
     # How far this answer's rounding moves a row.
@@ -164,8 +164,8 @@ class _Pool:
         near = np.count_nonzero(self._between[np.ix_(held, run[places])] <= _NEAR, 1)
         doubled = near > _widened(self._around[np.ix_(others, held)])[1]
         fewest, most = _widened(np.array([len(each) for each in self.runs])[others])
-        surplus = max(fewest - len(run), len(run) - most, 0)
-        return int(max(np.count_nonzero(missing) + np.count_nonzero(doubled), surplus))
+        surplus = max(int(fewest) - len(run), len(run) - int(most), 0)
+        return max(int(missing.sum() + doubled.sum()), surplus)
 
     def surprises(self, new: int) -> tuple[int, int]:
         """How many rows without a partner, and misfits, an answer with `new` rows may have."""

@@ -49,16 +49,21 @@ class Candidates:
         rows[: len(numbers)] = np.column_stack([at[1], at[0], self._scores[at], self._boxes[at]])
         return rows
 
-    def identify(self, rows: Array) -> list[int]:
-        """The nearest candidate to each row that is not empty. NaN is a column that is unknown."""
-        rows = rows[np.nan_to_num(rows[:, SCORE:]).any(1)][: self._scores.size]
+    def identify(self, rows: Array, looks: Array | None) -> list[int]:
+        """The nearest candidate to each row that is not empty. NaN is a column that is unknown.
+
+        `looks` has a further cost for each row and box.
+        """
+        filled = np.flatnonzero(np.nan_to_num(rows[:, SCORE:]).any(1))[: self._scores.size]
+        rows = rows[filled]
         sizes = [typical_magnitude(rows[:, SCORE]), typical_magnitude(rows[:, SCORE + 1 :])]
         numbers = np.arange(self._scores.size).reshape(self._scores.shape)
         free, taken = np.ones(self._scores.shape, bool), []
-        for label, index, score, *box in rows:
+        for place, (label, index, score, *box) in zip(filled, rows, strict=True):
             among = slice(int(label), int(label) + 1) if 0 <= label < self._classes else slice(None)
             cost = self._cost(self._scores[:, among], score, sizes[0])
             cost += self._cost(self._boxes[:, among], np.array(box), sizes[1]).sum(2)
+            cost += 0 if looks is None else looks[place, :, None]
             # Where an output names the box, that decides between boxes that are nearly alike.
             cost[np.arange(len(cost)) == index] -= 1
             taken.append(
@@ -96,9 +101,17 @@ class Candidates:
                 return False
         full = len(taken) == settings["max_detections"]
         cut = max(settings["score_threshold"], high[chosen].min() if full else -np.inf)
+        suppressors = chosen
+        if settings["box_format"] == "gaussian":
+            # There a box that fell still suppresses others.
+            suppressors = np.flatnonzero(high > settings["score_threshold"])
         return all(
             low[number] <= max(cut, self._rival_score(number))
-            or self._overlaps(number, chosen[high[chosen] >= low[number]], -slack)
+            or self._overlaps(
+                number,
+                suppressors[(high[suppressors] >= low[number]) & (suppressors != number)],
+                -slack,
+            )
             for number in set(kept) - set(taken)
         )
 
