@@ -45,6 +45,11 @@ def _plugin_edges(node: Node) -> tuple[list[int], list[int]]:
 
 
 def _standard_edges(graph: Graph, node: Node) -> tuple[list[int], list[int]]:
+    # TensorRT takes these in float16 at any opset.
+    if node.is_op("QuantizeLinear"):
+        return [0, 1], []
+    if node.is_op("DequantizeLinear") and not node.attrs.get("output_dtype"):
+        return [1], [0]
     schema = None if node.domain else find_schema(node.op, graph.opset)
     if schema is None or not schema.inputs:
         return [], []

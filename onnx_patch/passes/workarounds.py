@@ -57,6 +57,10 @@ def rewrite_third_party(graph: Graph, release: Release | None) -> list[Entry]:
     return _Sweeper(graph, faults if release else [*faults, EARLY_LAYER_NORM], None).run()
 
 
+def rewrite_faults(graph: Graph, faults: Sequence[Fault]) -> None:
+    _Sweeper(graph, faults, None).run()
+
+
 def rewrite_operator(graph: Graph, op: str) -> None:
     """Rewrite only the nodes of one standard operator."""
     _Sweeper(graph, [fault for fault in _STANDARD if op in (fault.op_types or ())], None).run()

@@ -123,13 +123,6 @@ FAULTS = (
         evidence=READ_AND_SEEN,
     ),
     Fault(
-        ["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"],
-        EVERY,
-        "quantised operators",
-        advice="Quantise the model statically, in the QDQ format.",
-        evidence=READ_AND_SEEN,
-    ),
-    Fault(
         _QUANTISERS,
         AFTER_8_6,
         "4-bit quantisation with a zero point, or of an odd number of elements",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from trtgraft.api.bench import bench
     from trtgraft.api.build import build
     from trtgraft.api.compare import compare
+    from trtgraft.api.quantize import quantize
     from trtgraft.api.session import Session
     from trtgraft.tensorrt import load_plugins
     from trtgraft.viewing.answers import unpack_masks
@@ -38,6 +39,7 @@ __all__ = [
     "library_path",
     "load_plugins",
     "ops",
+    "quantize",
     "unpack_masks",
 ]
 
@@ -49,6 +51,7 @@ _HOMES = {
     "compare": "api.compare",
     "library_path": "_library",
     "load_plugins": "tensorrt",
+    "quantize": "api.quantize",
     "Session": "api.session",
     "unpack_masks": "viewing.answers",
 }

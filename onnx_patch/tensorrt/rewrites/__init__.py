@@ -11,6 +11,7 @@ from onnx_patch.tensorrt.rewrites import (
     ort_operators,
     pooling,
     quantisation,
+    quantised_operators,
     scatter_mean,
     sequences,
     shape_arithmetic,
@@ -21,6 +22,7 @@ from onnx_patch.tensorrt.rewrites import (
 # Types come first, since the others decide by them.
 FAULTS: tuple[Fault, ...] = (
     *float64.FAULTS,
+    *quantised_operators.FAULTS,
     *quantisation.FAULTS,
     *uint8.FAULTS,
     *mmdeploy.FAULTS,

@@ -16,7 +16,7 @@ from onnx_patch.errors import Refusal
 from onnx_patch.fault import Fault, Workaround
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
-from onnx_patch.graph.ir import FLOAT32, INT32, Node, Tensor
+from onnx_patch.graph.ir import FLOAT32, INT32, Array, Node, Tensor
 from onnx_patch.matching.validity import is_well_formed
 from onnx_patch.releases import EVERY
 from onnx_patch.tensorrt.rewrites.writing import replace, require_opset
@@ -123,7 +123,81 @@ def _in_floating_point(graph: Graph, node: Node) -> None:
                     _dequantise(graph, source)
 
 
+def _is_weight(graph: Graph, node: Node) -> bool:
+    source = graph.producer(node.inputs[0])
+    quantised = source.inputs if source and source.is_op(_QUANTISE) else node.inputs[:1]
+    return all(graph.is_constant(t) for t in (*quantised, *node.inputs[1:]) if t.name)
+
+
+def _weight_levels(graph: Graph, node: Node) -> Array:
+    source = graph.producer(node.inputs[0])
+    if source is None:
+        return np.asarray(graph.constant(node.inputs[0]))
+    scale, zero = _settings(graph, source)
+    limits = np.iinfo(source.outputs[0].dtype)
+    with np.errstate(all="ignore"):
+        steps = np.nan_to_num(np.rint(np.asarray(graph.constant(source.inputs[0])) / scale))
+    return np.asarray(np.clip(steps + zero, limits.min, limits.max))
+
+
+def _settings(graph: Graph, node: Node) -> tuple[Array, Array]:
+    scale, zero = _scale_and_zero(graph, node)
+    return np.asarray(scale.known), np.asarray(zero.known)
+
+
+def _weight_values(graph: Graph, node: Node) -> Array:
+    for each in filter(None, (node, graph.producer(node.inputs[0]))):
+        _check(graph, each)
+    scale, zero = _settings(graph, node)
+    return np.asarray((_weight_levels(graph, node) - zero) * scale, node.outputs[0].dtype)
+
+
+def fold_weight(graph: Graph, node: Node) -> bool:
+    """Puts its values in the place of a DequantizeLinear of a weight. False for any other."""
+    output, dtype = node.outputs[0], node.inputs[0].dtype
+    if not _is_weight(graph, node) or graph.is_output(output) or dtype.kind not in "iu":
+        return False
+    try:
+        values = _weight_values(graph, node)
+    except Refusal:
+        return False
+    graph.remove(node)
+    output.to_constant(values)
+    return True
+
+
+def _has_bad_scale(graph: Graph, node: Node) -> bool:
+    scale = graph.constant(node.input(1))
+    is_int8 = node.inputs[0].dtype == np.int8 and not _is_asymmetric(graph, node)
+    return is_int8 and scale is not None and scale.dtype.kind == "f" and not scale.all()
+
+
+def _rescale(graph: Graph, node: Node) -> None:
+    """What has a scale of 0 comes out as 0, so it may as well go in as 0, at any scale."""
+    _check(graph, node)
+    scale = np.asarray(graph.constant(node.inputs[1]))
+    if not _is_weight(graph, node):
+        source = graph.producer(node.inputs[0])
+        if scale.any() or not (source and source.is_op(_QUANTISE)):
+            raise Refusal("only some channels of a computed tensor have it")
+        replace(node, Expression(graph, source.inputs[0]).clamp(0, 0))
+        return
+    weight = graph.add_constant(_weight_values(graph, node))
+    steps = graph.add_constant(np.where(scale == 0, scale.max() or 1, scale), scale.dtype)
+    settings = [steps, graph.add_constant(np.zeros(scale.shape, np.int8))]
+    node.inputs = [graph.add(_QUANTISE, [weight, *settings], **node.attrs), *settings]
+
+
 FAULTS = (
+    Fault(
+        [_DEQUANTISE],
+        EVERY,
+        "a scale of 0, which a channel of zeros gets",
+        meets=_has_bad_scale,
+        workaround=Workaround("zeros, at another scale", _rescale),
+        advice="Give that tensor a scale above 0.",
+        evidence="seen on RTX",
+    ),
     Fault(
         [_DEQUANTISE],
         EVERY,

@@ -18,6 +18,7 @@ from trtgraft.building.profile import Shape
 from trtgraft.building.progress import Progress, silent
 from trtgraft.errors import BuildError, InputError
 from trtgraft.inputs import Inputs, InputSource, resolve_inputs, shapes_of
+from trtgraft.quantising.study import calibrated
 from trtgraft.runtime import BaseSession, is_engine_file
 from trtgraft.runtime.engine import runnable_tensorrt
 from trtgraft.runtime.timing import ALONE, GRAFTED, Timing, time_in_turns
@@ -85,7 +86,7 @@ def bench(
             sessions["engine"] = engine
         else:
             loaded = as_model(model)
-            given = resolve_inputs(loaded, chosen, inputs)
+            given = calibrated(loaded, resolve_inputs(loaded, chosen, inputs), progress or silent)
             grafted = stack.enter_context(open_unchecked(loaded, given.options, progress or silent))
             baseline = open_baseline(loaded, given.options, progress or silent)
             if isinstance(baseline, str):

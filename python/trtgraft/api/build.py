@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ import onnx
 
 from onnx_patch import Report, atomic_write
 from onnx_patch.graph.profile import Profile
+from onnx_patch.graph.protos import all_nodes
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import ModelSource, as_model
 from trtgraft.building.progress import Progress, silent
@@ -22,11 +24,14 @@ from trtgraft.comparing.results import Comparison
 from trtgraft.destination import check_destination
 from trtgraft.errors import CheckError, InputError
 from trtgraft.inputs import InputSource, resolve_inputs
+from trtgraft.quantising.study import Quantisation
 from trtgraft.runtime.header import header_for
 from trtgraft.searching.candidate import Candidate, Change
 from trtgraft.searching.door import accept, find_engine
 
 _log = logging.getLogger("trtgraft.build")
+
+_QUANTISED = re.compile("QuantizeLinear|QLinear|Integer")
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,14 @@ class BuildResult:
     phases: Mapping[str, float] = field(default_factory=dict)
     flags: str = ""
     cpu_check: Comparison | None = None
+    precision: str = ""
+    quantisation: Quantisation | None = None
 
     @property
     def speedup(self) -> float | None:
         """Over TensorRT alone, or with only the plugins that it needs, if that was timed."""
+        if self.quantisation:
+            return None
         plain = [t for t in self.trials if t.options.plugins in ("none", "required")]
         times = [trial.milliseconds for trial in plain if trial.milliseconds]
         chosen = next((t.milliseconds for t in self.trials if t.chosen), None)
@@ -79,15 +88,23 @@ def build(
     for destination in (path, *([] if report is None else [Path(report)])):
         check_destination(destination, source, *given.files)
 
-    found = find_engine(loaded, given, progress or silent)
+    found = find_engine(loaded, given, progress or silent, every_harm=report is not None)
     best = found.best
     if report is not None and best.check:
         title = source.name if source else loaded.graph.name
         repairs = [(repair.reason, repair.flags) for repair in best.repairs]
+        harms = found.quantisation.layers if found.quantisation else ()
         with atomic_write(report) as file:
-            file.write(render_page(title, best.check, {}, repairs))
+            file.write(render_page(title, best.check, {}, repairs, harms))
     elif report is not None:
         _log.warning("%s is not written, since there is no check to show.", report)
+    is_quantised = any(_QUANTISED.search(node.op_type) for node in all_nodes(loaded.graph))
+    if is_quantised and " and " not in best.precision and not found.quantisation:
+        _log.warning(
+            "The file is quantised in a way that TensorRT cannot run in int8, so its engine "
+            "computes the same values in %s. --int8 with --inputs quantises it afresh.",
+            best.precision,
+        )
     _deliver(replace(best, plan=header + best.plan), path, source)
     return BuildResult(
         path,
@@ -101,6 +118,8 @@ def build(
         trials=found.trials,
         phases=found.phases,
         flags=best.flags,
+        precision=best.precision,
+        quantisation=found.quantisation,
     )
 
 

@@ -25,6 +25,7 @@ from trtgraft.comparing.tolerances import fixed_tolerance
 from trtgraft.destination import check_destination
 from trtgraft.errors import InputError, MissingError
 from trtgraft.inputs import Inputs, InputSource, resolve_inputs
+from trtgraft.quantising.study import calibrated
 from trtgraft.runtime import BaseSession, is_engine_file
 from trtgraft.runtime.engine import runnable_tensorrt
 from trtgraft.runtime.timing import ALONE, GRAFTED
@@ -83,6 +84,10 @@ def compare(
             if session.built_with is None and "precision" not in options:
                 notes.append("The engine records no precision. Unless fp32, pass --fp16 or --bf16.")
         given = resolve_inputs(loaded, replace(chosen, check="auto"), inputs, fill=answers is None)
+        if engine is answers is None:
+            given = calibrated(loaded, given, progress)
+        elif chosen.precision == "int8":
+            given = replace(given, options=replace(given.options, ranges={}))
         if not given.sets:
             given = replace(given, sets={"opt shapes": given.usual}, notes=())
         given = replace(given, notes=(*notes, *given.notes))
@@ -123,7 +128,7 @@ def _examine(search: Search, candidate: Candidate, session: BaseSession) -> Comp
     comparison = search.judge(session, candidate.report)
     if candidate.prepared and not any(map(is_plugin, all_nodes(candidate.prepared.model.graph))):
         comparison = replace(comparison, notes=(*comparison.notes, _ONLY_ITSELF))
-    if not comparison.failed:
+    if not comparison.failed or search.options.precision == "int8":
         return comparison
     search.progress("Looking for the node that diverges", None)
     case = comparison.smallest_failure

@@ -46,7 +46,7 @@ def build_plan(
         builder = tensorrt.module.Builder(tensorrt.log.logger)
         network = parse(tensorrt, builder, prepared)
         network.name = write_metadata(prepared.model if options.changes_ends else original, options)
-        config = _configure(tensorrt, builder, network, prepared, options)
+        config = configure(tensorrt, builder, network, prepared, options)
         add_profile(builder, network, config, prepared.profile, resolve_values(original, options))
         cache = _timing_cache_path(tensorrt, options)
         if cache:
@@ -66,7 +66,7 @@ def build_plan(
     return bytes(memoryview(plan))
 
 
-def _configure(
+def configure(
     tensorrt: TensorRT, builder: Any, network: Any, prepared: PatchResult, options: BuildOptions
 ) -> Any:
     trt = tensorrt.module
@@ -79,7 +79,7 @@ def _configure(
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(options.workspace * 2**20))
     tensorrt.choose_gpus(config)
     if not tensorrt.release.is_strongly_typed:
-        set_weak_precision(tensorrt, network, config, prepared, options.precision)
+        set_weak_precision(tensorrt, network, config, prepared, options.floats)
     if tensorrt.release.is_8_6:
         # cuBLAS and cuDNN cost a gigabyte of memory, and nothing here needs them.
         sources = trt.TacticSource.EDGE_MASK_CONVOLUTIONS, trt.TacticSource.JIT_CONVOLUTIONS

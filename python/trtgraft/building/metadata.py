@@ -47,6 +47,8 @@ def recorded_options(options: BuildOptions) -> dict[str, Any]:
     ends = ["outputs", "nms", *(("frame", "mean", "std", "bgr") if options.frame else ())]
     given = {name: np.asarray(getattr(options, name)).tolist() for name in ends}
     recorded |= {name: value for name, value in given.items() if value not in (None, [])}
+    if options.precision == "int8":
+        recorded |= {"max_loss": options.max_loss, "judge": dict(options.judge)}
     if options.frame:
         # The engine's own profile is the frame's, and no longer shows the network's.
         recorded |= {name: _plain(getattr(options, name)) for name in _SHAPE_OPTIONS}

@@ -17,11 +17,12 @@ Shapes = Mapping[str, Sequence[int]]
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "plugins": ("auto", "all", "required", "none"),
-    "precision": ("fp32", "fp16", "bf16"),
+    "precision": ("fp32", "fp16", "bf16", "int8"),
     "optimization_level": (None, 0, 1, 2, 3, 4, 5),
     "header": (None, "ultralytics"),
     "check": ("auto", "warn", "require", "off"),
 }
+_KINDS = ("classes", "detections", "values", "ignore")
 
 
 def default_timing_cache() -> Path:
@@ -45,6 +46,8 @@ class BuildOptions(Options):
     check: str = "auto"
     repair_seconds: float = 1800.0
     tune: bool | None = None
+    max_loss: float = 0.02
+    judge: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -55,7 +58,11 @@ class BuildOptions(Options):
             raise InputError(f"--workspace takes a number of MiB, not {self.workspace}")
         if not 0 <= self.repair_seconds <= math.inf:
             raise InputError(f"--repair-seconds must not be negative, and is {self.repair_seconds}")
-        for name in ("keep", "fp32", "barriers", "outputs"):
+        if not 0 <= self.max_loss < math.inf:
+            raise InputError(f"--max-loss takes a share, such as 0.02, not {self.max_loss}")
+        if not isinstance(self.judge, Mapping) or not all(k in _KINDS for k in self.judge.values()):
+            raise InputError(f"--judge takes OUTPUT=KIND, where KIND is {', '.join(_KINDS)}")
+        for name in ("keep", "fp32", "barriers", "outputs", "no_int8"):
             if isinstance(names := getattr(self, name), str):
                 raise InputError(f"{name} takes a list of names, such as [{names!r}].")
             # An iterator would be empty the second time that it is read.
@@ -69,7 +76,16 @@ class BuildOptions(Options):
             raise InputError(f"Unknown option {unknown[0]!r}. There are: {', '.join(known)}.")
         if keywords.get("tune") and keywords.get("plugins", "auto") != "auto":
             raise InputError("--tune chooses the plugins itself; leave out --plugins")
-        return cls(**keywords)
+        options = cls(**keywords)
+        is_budgeted = options.max_loss != cls.max_loss or options.judge or options.no_int8
+        if is_budgeted and options.precision != "int8":
+            raise InputError("--max-loss, --judge and --no-int8 apply only with --int8")
+        return options
+
+    @property
+    def floats(self) -> str:
+        """The precision of what is not in int8."""
+        return "fp16" if self.precision == "int8" else self.precision
 
     @property
     def has_shapes(self) -> bool:

@@ -2,15 +2,38 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
+
+from onnx import TensorProto
 
 from onnx_patch import PatchResult
 from onnx_patch.graph.protos import all_nodes
 from trtgraft.tensorrt import TensorRT
 
+_FLOATS: dict[int, str] = {
+    TensorProto.FLOAT: "fp32",
+    TensorProto.FLOAT16: "fp16",
+    TensorProto.BFLOAT16: "bf16",
+}
 _FLAGS = {"fp16": "FP16", "bf16": "BF16"}
 _FLAGS_OF_TYPES = {"float16": "FP16", "bfloat16": "BF16", "float8_e4m3fn": "FP8"}
+
+
+def precision_of(prepared: PatchResult, floats: str) -> str:
+    """What an engine computes in, which the file's own types decide as much as the flags."""
+    graph = prepared.model.graph
+    if floats == "fp32":
+        sizes = Counter[str]()
+        for weight in (each for each in graph.initializer if each.data_type in _FLOATS):
+            sizes[_FLOATS[weight.data_type]] += math.prod(weight.dims)
+        floats = max(sizes, key=sizes.__getitem__, default=floats)
+    if not any(node.op_type == "QuantizeLinear" for node in all_nodes(graph)):
+        return floats
+    is_fp8 = any(each.name.startswith("float8") for each in prepared.types)
+    return f"{'fp8' if is_fp8 else 'int8'} and {floats}"
 
 
 def set_weak_precision(

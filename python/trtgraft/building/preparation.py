@@ -41,6 +41,8 @@ def prepare(
     """Without a TensorRT, it is for the CPU path. `marked` tensors become outputs too."""
     if options.precision == "bf16" and tensorrt and tensorrt.release.is_8_6:
         raise MissingError(f"{tensorrt} has no bfloat16. Use fp16, or TensorRT 10 or newer.")
+    if options.precision == "int8" and options.ranges is None:
+        raise InputError("int8 needs calibration. Run the file that `trtgraft quantize` writes.")
     return _run(model, *aim(model, options, tensorrt, marked), until)
 
 
@@ -75,6 +77,9 @@ def aim(
     release = tensorrt.release if tensorrt else None
     runs_here = tensorrt and cuda.is_available() and tensorrt.can_run() is None
     capability = cuda.device_info().compute_capability if runs_here else None
+    # The passes know int8 by its ranges.
+    ranges = options.ranges if options.precision == "int8" else None
+    options = replace(options, precision=options.floats, ranges=ranges)
     target = Target(
         options, release, bool(release) or options.plugins != "none", marked, capability
     )

@@ -15,6 +15,7 @@ from trtgraft.cli.failures import TENSORRT_LOG, guarded
 from trtgraft.cli.lower import lower
 from trtgraft.cli.patch import patch
 from trtgraft.cli.paths import paths
+from trtgraft.cli.quantize import quantize
 from trtgraft.cli.run import run
 from trtgraft.cli.serve import serve
 from trtgraft.cli.triton import triton
@@ -29,7 +30,20 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for _command in (patch, lower, build, run, compare, bench, serve, triton, doctor, demo, paths):
+for _command in (
+    patch,
+    lower,
+    quantize,
+    build,
+    run,
+    compare,
+    bench,
+    serve,
+    triton,
+    doctor,
+    demo,
+    paths,
+):
     app.command()(guarded(_command))
 
 

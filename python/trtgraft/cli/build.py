@@ -20,6 +20,7 @@ from trtgraft.cli.console import (
 )
 from trtgraft.cli.options import BUILDING, Json, Model, takes
 from trtgraft.cli.patch import print_report, warn_of_idle_keeps
+from trtgraft.cli.quantize import print_quantisation, quantisation_to_dict
 
 if TYPE_CHECKING:
     from trtgraft.api.build import BuildResult
@@ -35,7 +36,9 @@ def build(
     options: dict[str, Any],
     report: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.html", help="Write a page of the check and the repairs."),
+        typer.Option(
+            metavar="FILE.html", help="Write a page of the check, the repairs and int8's harm."
+        ),
     ] = None,
     embed_plugins: Annotated[
         bool,
@@ -67,11 +70,15 @@ def build(
         print_json({"engine": str(output), "host": str(find_tensorrt()), **_to_dict(result)})
         return
     _print_result(result)
-    size, precision = mebibytes(output.stat().st_size), options.get("precision", "fp32")
+    size, precision = mebibytes(output.stat().st_size), result.precision
     say(f"Wrote {output} ({size}, {precision}, {find_tensorrt()}) in {result.seconds:.1f} s")
     if result.speedup:
         say(f"It runs at {result.speedup:.2f}x the speed of an engine with no speed-ups.", "bold")
-    if result.trials:
+    if result.quantisation:
+        print_quantisation(result.quantisation)
+        where = "" if "int8" in result.precision else ", in place of the int8 flags"
+        say(f"To repeat this choice with no search{where}: {result.flags} --no-tune")
+    elif result.trials:
         say(f"To repeat this choice with no tuning: {result.flags} --no-tune".replace("  ", " "))
 
 
@@ -92,6 +99,8 @@ def _to_dict(result: "BuildResult") -> dict[str, Any]:
         "unchecked": result.unchecked,
         "flags": result.flags,
         "speedup": result.speedup,
+        "precision": result.precision,
+        "quantisation": result.quantisation and quantisation_to_dict(result.quantisation),
         "repairs": [repair.to_dict() for repair in result.repairs],
     }
 
@@ -99,7 +108,7 @@ def _to_dict(result: "BuildResult") -> dict[str, Any]:
 def _print_result(result: "BuildResult") -> None:
     from trtgraft.building.profile import format_shape
 
-    if result.trials:
+    if len(result.trials) > bool(result.quantisation):
         _print_trials(result.trials)
     if result.report.entries or result.report.mends:
         print_report(result.report)

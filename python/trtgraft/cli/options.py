@@ -106,6 +106,13 @@ _GROUPS = {
     "Builder": (
         _switch("--fp16", "precision", "fp16", "Compute in float16."),
         _switch("--bf16", "precision", "bf16", "Compute in bfloat16."),
+        _switch(
+            "--int8",
+            "precision",
+            "int8",
+            "Calibrate on --inputs, and compute in int8 where that is accurate and faster, and "
+            "in float16 elsewhere.",
+        ),
         Flag(
             "--fp32 NODE", list[str], "A node to keep in float32; * is any text. May be repeated."
         ),
@@ -129,6 +136,25 @@ _GROUPS = {
             "May be repeated.",
         ),
     ),
+    "Int8": (
+        Flag(
+            "--max-loss SHARE",
+            float,
+            "The share of confident answers that int8 may change, or an output's relative "
+            "error: 0.02 by default.",
+        ),
+        Flag(
+            "--judge OUTPUT=KIND",
+            list[str],
+            "Take an output for classes, detections or values, or ignore it. May be repeated.",
+            lambda texts: dict(text.rpartition("=")[::2] for text in texts),
+        ),
+        Flag(
+            "--no-int8 NODE",
+            list[str],
+            "A node or an operator to keep out of int8; * is any text. May be repeated.",
+        ),
+    ),
     "Checking": (
         Flag(
             "--check MODE",
@@ -144,7 +170,7 @@ _GROUPS = {
         ),
     ),
 }
-BUILDING = ("Rewriting", "Pictures", "Shapes", "Builder", "Inputs")
+BUILDING = ("Rewriting", "Pictures", "Shapes", "Builder", "Inputs", "Int8")
 
 
 def takes(*groups: str) -> Callable[[Command], Command]:

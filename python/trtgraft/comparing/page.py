@@ -12,7 +12,7 @@ from onnx_patch import Entry
 from trtgraft.building.profile import format_shapes
 from trtgraft.comparing.checks import Check, Outcome
 from trtgraft.comparing.heat import heat_png, legend_png
-from trtgraft.comparing.results import Case, Comparison, Culprit, format_share
+from trtgraft.comparing.results import Case, Comparison, Culprit, Layer, format_share
 
 LayerTimes = Sequence[tuple[str, float]]
 
@@ -26,6 +26,7 @@ def render_page(
     comparison: Comparison,
     layers: Mapping[str, LayerTimes | str],
     repairs: Sequence[tuple[str, str]] = (),
+    harms: Sequence[Layer] = (),
 ) -> bytes:
     """``layers`` maps each engine's name to its times, or to the reason that it has none.
 
@@ -51,8 +52,13 @@ def render_page(
         *(_tag("p", note, class_="note") for note in comparison.notes),
         *(_culprit(comparison.culprit) if comparison.culprit else ()),
         *(_repairs(repairs) if repairs else ()),
+        *(_harms(harms) if harms else ()),
         _tag("h2", "Errors"),
-        _legend(),
+        *(
+            [_legend()]
+            if any(c.heat is not None for each in comparison.cases for c in each.checks)
+            else ()
+        ),
         *(part for case in comparison.cases for part in _case(case)),
         _tag("h2", "What was replaced, and why"),
         *_rewrites(comparison.entries),
@@ -73,6 +79,30 @@ def _repairs(repairs: Sequence[tuple[str, str]]) -> list[Element]:
     rows = [_row(reason, _tag("code", flags)) for reason, flags in repairs]
     table = _table(("What was found", "Flags that repeat the repair"), rows)
     return [_tag("h2", "Repairs"), _tag("div", *table, class_="wide")]
+
+
+def _harms(layers: Sequence[Layer]) -> list[Element]:
+    most = max(layer.harm or 0 for layer in layers) or 1.0
+    rows = [
+        _tag(
+            "tr",
+            _tag("td", _tag("code", layer.name)),
+            _tag("td", layer.op_type),
+            _tag("td", _tag("b", "int8") if layer.is_int8 else "fp16"),
+            _tag("td", f"{layer.share:.1%}"),
+            _tag("td", f"{layer.harm or 0:.2%}", style=f"--share: {(layer.harm or 0) / most:.1%}"),
+        )
+        for layer in sorted(layers, key=lambda layer: -(layer.harm or 0))
+    ]
+    return [
+        _tag("h2", "Each layer's harm in int8"),
+        _tag("p", "The outputs' relative error with that layer alone in int8.", class_="note"),
+        _tag(
+            "div",
+            _tag("div", *_table(("Layer", "Operator", "Now", "Work", "Harm"), rows)),
+            class_="layers",
+        ),
+    ]
 
 
 def _legend() -> Element:

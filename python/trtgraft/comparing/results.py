@@ -50,6 +50,17 @@ class Culprit:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """`share` is of all multiply-adds. `harm` is the outputs' error with it alone in int8."""
+
+    name: str
+    op_type: str
+    share: float
+    is_int8: bool
+    harm: float | None = None
+
+
+@dataclass(frozen=True)
 class Comparison:
     """What was found. `notes` say what was assumed, and what limits the result."""
 

@@ -73,7 +73,7 @@ def fixed_tolerance(absolute: float, relative: float) -> Tolerance:
 
 def choose_tolerance(model: onnx.ModelProto, precision: str, tf32: bool) -> Tolerance:
     """The tolerance of the coarsest arithmetic that the builder or the model itself asks for."""
-    names = {precision}
+    names = {"quantised" if precision == "int8" else precision}
     types = {value.type.tensor_type.elem_type for value in model.graph.input}
     types |= {tensor.data_type for tensor in model.graph.initializer}
     for node in (*all_nodes(model.graph), *(n for body in model.functions for n in body.node)):

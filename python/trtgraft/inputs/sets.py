@@ -51,6 +51,8 @@ class Inputs:
     files: tuple[Path, ...] = ()
     make_usual: Callable[[], Feeds] | None = None
     """For made-up sets, which may be smaller than the opt shapes, or none at all."""
+    given: tuple[_Item, ...] = ()
+    """What the user gave, of which int8 reads more than `sets` hold."""
 
     @functools.cached_property
     def usual(self) -> Feeds:
@@ -93,7 +95,9 @@ def resolve_inputs(
             raise (InputError(f"{name}: {error}") if len(given) > 1 else error) from None
     if isinstance(model, onnx.ModelProto) and not (options.has_shapes or options.frame):
         options = _admitting(options, [_profile_of(model, feeds) for feeds in sets.values()])
-    return Inputs(sets, options, tuple(reading.notes), tuple(reading.files))
+    return Inputs(
+        sets, options, tuple(reading.notes), tuple(reading.files), given=tuple(_items(inputs))
+    )
 
 
 def _profile_of(model: onnx.ModelProto, feeds: Feeds) -> dict[str, Shape]:

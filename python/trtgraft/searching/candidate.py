@@ -17,6 +17,7 @@ _FLAGS = {
     "fp32": "--fp32",
     "fuse": "--no-fuse",
     "keep": "--keep",
+    "no_int8": "--no-int8",
     "optimization_level": "--optimization-level",
     "plugins": "--plugins",
 }
@@ -32,6 +33,8 @@ class Change:
 
     @property
     def flags(self) -> str:
+        if self.option == "precision":
+            return f"--{self.value}"
         if isinstance(self.value, bool):
             return _FLAGS[self.option]
         values = self.value if isinstance(self.value, tuple) else (str(self.value),)
@@ -67,6 +70,8 @@ class Candidate:
     choices: tuple[Change, ...] = ()
     report: Report = field(default_factory=Report)
     profile: Profile = field(default_factory=dict)
+    precision: str = ""
+    """What the engine really computes in, such as "int8 and fp16"."""
     prepared: PatchResult | None = field(default=None, repr=False)
     """Kept where no engine can run, to run on the CPU path in its place."""
     plan: bytes = field(default=b"", repr=False)

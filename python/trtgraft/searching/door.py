@@ -16,12 +16,15 @@ from trtgraft.building.options import BuildOptions
 from trtgraft.building.progress import Progress, silent
 from trtgraft.errors import BuildError, CheckError, CudaError, InputError
 from trtgraft.inputs import Inputs
+from trtgraft.quantising.study import Quantisation, Study
 from trtgraft.runtime.engine import runnable_tensorrt
 from trtgraft.searching.candidate import Candidate, Verdict
 from trtgraft.searching.fixes import is_fixable
+from trtgraft.searching.int8 import Int8Search
 from trtgraft.searching.repairing import repair
 from trtgraft.searching.search import Search
 from trtgraft.searching.tuning import keep_faster, tune
+from trtgraft.tensorrt import TensorRT
 
 _log = logging.getLogger("trtgraft.build")
 
@@ -33,14 +36,22 @@ class Found:
     best: Candidate
     trials: tuple[Candidate, ...]
     phases: Mapping[str, float]
+    quantisation: Quantisation | None = None
 
 
-def find_engine(model: onnx.ModelProto, inputs: Inputs, progress: Progress = silent) -> Found:
-    """Builds, checks, repairs and tunes, as far as `inputs.options` ask."""
+def find_engine(
+    model: onnx.ModelProto, inputs: Inputs, progress: Progress = silent, *, every_harm: bool = False
+) -> Found:
+    """Builds, checks, repairs and tunes, as far as `inputs.options` ask.
+
+    With `every_harm`, each int8 layer's harm is measured even if the search does not need it.
+    """
     options = inputs.options
     tensorrt = runnable_tensorrt() if options.tune else building_tensorrt()
     if options.check == "require" and (reason := tensorrt.can_run()):
         raise CheckError(f"An engine cannot be checked here: {reason}. None was built.")
+    if options.precision == "int8" and options.ranges is None:
+        return _find_in_int8(model, inputs, tensorrt, progress, every_harm)
     phases: dict[str, float] = {}
 
     @contextlib.contextmanager
@@ -71,6 +82,29 @@ def find_engine(model: onnx.ModelProto, inputs: Inputs, progress: Progress = sil
     if best.failure and not best.plan:
         raise best.failure
     return Found(best, trials, phases)
+
+
+def _find_in_int8(
+    model: onnx.ModelProto, inputs: Inputs, tensorrt: TensorRT, progress: Progress, every_harm: bool
+) -> Found:
+    started = time.monotonic()
+    study = Study(model, inputs, progress)
+    if every_harm:
+        study.harms(study.chosen())
+    phases = {"calibrate": time.monotonic() - started}
+
+    def in_fp16() -> Candidate:
+        options = replace(inputs.options, precision="fp16", tune=bool(inputs.options.tune))
+        found = find_engine(model, replace(inputs, options=options), progress)
+        phases.update(found.phases)
+        return found.best
+
+    search = Search(model, replace(inputs, options=study.options), tensorrt, progress)
+    with contextlib.closing(search):
+        race = Int8Search(search, study, in_fp16)
+        best = race.run()
+    phases["int8"] = time.monotonic() - started - sum(phases.values())
+    return Found(best, tuple(race.trials), phases, race.result(best))
 
 
 def accept(verdict: Verdict, options: BuildOptions, otherwise: str) -> None:

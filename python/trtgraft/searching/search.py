@@ -12,6 +12,7 @@ import onnx
 from onnx_patch import ModelError, Report, pipeline
 from onnx_patch.pipeline import Stage
 from trtgraft.building.builder import build_plan
+from trtgraft.building.precision import precision_of
 from trtgraft.building.preparation import aim, prepare
 from trtgraft.building.progress import Progress, silent
 from trtgraft.comparing.checks import Check
@@ -21,6 +22,7 @@ from trtgraft.comparing.results import Comparison
 from trtgraft.comparing.tolerances import Tolerance, choose_tolerance
 from trtgraft.errors import BuildError, CudaError, InputError, RunError
 from trtgraft.inputs import Inputs
+from trtgraft.quantising.judging import Judge
 from trtgraft.runtime import BaseSession
 from trtgraft.searching.candidate import Candidate, Change, applied
 from trtgraft.searching.dataflow import Dataflow
@@ -47,7 +49,7 @@ class Search:
         self._widens = bool(tensorrt) and not self.on_gpu and self.options.precision == "bf16"
         self.tolerance = tolerance or choose_tolerance(
             model,
-            "fp32" if self._widens else self.options.precision,
+            "fp32" if self._widens else self.options.floats,
             self.on_gpu and self.options.tf32,
         )
         self.expectations = Expectations(model, inputs)
@@ -68,11 +70,16 @@ class Search:
             self.progress("Patching the model", None)
             prepared = prepare(self.model, options, self.tensorrt, marked)
             candidate = Candidate(
-                options, tuple(repairs), tuple(choices), prepared.report, prepared.profile
+                options,
+                tuple(repairs),
+                tuple(choices),
+                prepared.report,
+                prepared.profile,
+                precision_of(prepared, options.floats),
             )
             if self.tensorrt is None:
                 return replace(candidate, prepared=prepared)
-            if options.check != "off":
+            if options.check != "off" and options.precision != "int8":
                 # ONNX Runtime works on the CPU while TensorRT builds.
                 self.expectations.start()
             if not self.on_gpu and options.check != "off":
@@ -108,7 +115,13 @@ class Search:
     def judge(self, session: BaseSession, report: Report) -> Comparison:
         self.progress("Checking against ONNX Runtime", None)
         subject = "The engine" if session.device == "cuda" else "The CPU path"
-        found = self.expectations.judge(session, self.tolerance, subject)
+        if self.options.precision == "int8":
+            sets = self.inputs.sets.values()
+            judge = Judge(self.expectations.model, sets, self.options)
+            found = judge.comparison(subject, judge.losses(session.run))
+            found = replace(found, notes=self.inputs.notes)
+        else:
+            found = self.expectations.judge(session, self.tolerance, subject)
         return replace(found, entries=report.entries, unmatched=report.unmatched)
 
     def attempt(self, repairs: Sequence[Change], choices: Sequence[Change] = ()) -> Candidate:

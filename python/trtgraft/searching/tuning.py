@@ -18,7 +18,7 @@ from trtgraft.searching.search import Search
 _log = logging.getLogger("trtgraft.build")
 
 # A later alternative must win by more than the timer's noise, so ties go to the earlier one.
-_MARGIN = 0.99
+MARGIN = 0.99
 _SECONDS_PER_TIMING = 0.6
 
 
@@ -38,6 +38,15 @@ def keep_faster(search: Search, first: Candidate) -> tuple[Candidate, tuple[Cand
         race.enter([])
         race.enter([Change("no speed-ups", "plugins", "required")])
     return race.result()
+
+
+def time_candidates(search: Search, rivals: Sequence[Candidate]) -> list[float]:
+    """The median milliseconds of each."""
+    search.progress("Timing", None)
+    with contextlib.ExitStack() as stack:
+        sessions = [stack.enter_context(search.open(each)) for each in rivals]
+        timings = time_in_turns(sessions, search.inputs.usual, _SECONDS_PER_TIMING)
+    return [timing.median for timing in timings]
 
 
 def _alternatives(trials: list[Candidate]) -> Iterator[Sequence[Change]]:
@@ -93,16 +102,13 @@ class _Race:
         return self.best, tuple(trials)
 
     def _timed(self, candidate: Candidate) -> Candidate:
-        self._search.progress("Timing", None)
         rivals = [candidate, *([self.best] if self.best.milliseconds else [])]
-        with contextlib.ExitStack() as stack:
-            sessions = [stack.enter_context(self._search.open(each)) for each in rivals]
-            mine, *others = time_in_turns(sessions, self._search.inputs.usual, _SECONDS_PER_TIMING)
-        candidate = replace(candidate, milliseconds=mine.median)
+        mine, *others = time_candidates(self._search, rivals)
+        candidate = replace(candidate, milliseconds=mine)
         for index, trial in enumerate(self.trials):
             # Times that were taken in turns give the fairest ratio.
             if others and trial.choices == self.best.choices:
-                self.trials[index] = replace(trial, milliseconds=others[0].median)
-        if all(mine.median < _MARGIN * other.median for other in others):
+                self.trials[index] = replace(trial, milliseconds=others[0])
+        if all(mine < MARGIN * other for other in others):
             self.best = candidate
         return candidate
