@@ -106,3 +106,12 @@ def test_a_mask_that_changes_counts():
 def test_inputs_in_which_nothing_is_detected_prove_nothing():
     with pytest.raises(InputError, match="detects nothing"):
         losses(detections("nms", [0.3, 0.3, 0.3]), {})
+
+
+@pytest.mark.parametrize(("error", "is_kept"), [(0.1, True), (0.6, False)])
+def test_with_few_answers_the_size_of_the_errors_decides_too(error, is_kept):
+    logits = 9 * np.eye(10, dtype=np.float32) - 1
+    model = make_model([make_node("Identity", ["x"], ["y"])], {"x": logits})
+    judge = Judge(model, [{"x": logits}], BuildOptions())
+    (loss,) = judge.losses(lambda feeds: {"y": logits + error * noise(10, 10)})
+    assert loss.share == 0 and loss.keeps(0.02) == is_kept

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy as np
 import onnx
@@ -26,6 +27,9 @@ from trtgraft.quantising.tally import Tally, of_values
 _KEPT_BYTES = 1 << 30
 # An answer is confident if its logit leads by this, which makes it e times as likely as the next.
 _LEAD = 1.0
+_RIVALS, _MOST_ROWS = 4, 1024
+# With no change among n answers, the true share is likely under 3 / n.
+_RULE_OF_THREE = 3
 _LEAST_CONFIDENT_SHARE = 0.1
 # Fewer channels are more likely a picture or a flow than scores.
 _FEWEST_PIXEL_CLASSES = 5
@@ -53,6 +57,18 @@ class Loss:
             return f"taken for values: a relative error of {self.share:.2%}"
         counts = f"{self.tally.changed} of {self.tally.confident} confident answers change"
         return f"taken for {self.kind}: {counts} ({self.share:.2%})"
+
+    def is_too_few_for(self, budget: float) -> bool:
+        return 0 < self.tally.confident * budget < _RULE_OF_THREE
+
+    def keeps(self, budget: float) -> bool:
+        """If the answers are too few to tell, one that is barely confident must be safe enough."""
+        tally = self.tally
+        if self.is_too_few_for(budget) and tally.squared_drift:
+            drift = math.sqrt(tally.squared_drift / tally.rows)
+            if NormalDist().cdf(-_LEAD / drift) > budget:
+                return False
+        return self.share <= budget
 
     def is_beyond(self, simulated: Loss) -> bool:
         """Whether an engine errs by more than quantisation accounts for."""
@@ -217,7 +233,22 @@ def _of_scores(name: str, expected: Outputs, actual: Outputs) -> Tally:
         return tally
     confident = _is_confident(right, axis)
     changed = confident & (right.argmax(axis) != given.argmax(axis))
-    return tally + Tally(int(changed.sum()), int(confident.sum()))
+    drift = (
+        _squared_drift(right, given, axis)
+        if confident.size <= _MOST_ROWS and math.isfinite(tally.error)
+        else np.empty(0)
+    )
+    counts = int(changed.sum()), int(confident.sum())
+    return tally + Tally(*counts, rows=drift.size, squared_drift=float(drift.sum()))
+
+
+def _squared_drift(expected: Array, actual: Array, axis: int) -> Array:
+    both = np.stack([np.moveaxis(each, axis, -1) for each in (expected, actual)]).astype(float)
+    logits = np.log(both.clip(np.finfo(np.float16).tiny)) if _is_shares(expected, axis) else both
+    best = np.argsort(-logits[0])[..., : _RIVALS + 1]
+    with np.errstate(invalid="ignore"):
+        moved = np.take_along_axis(logits[1] - logits[0], best, -1)
+        return np.asarray(np.square(moved[..., 1:] - moved[..., :1]).mean(-1))
 
 
 def _of_labels(

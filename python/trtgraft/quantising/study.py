@@ -106,7 +106,8 @@ class Study:
 
         def holds(spared: Sequence[str]) -> bool:
             names = [*no_int8, *spared]
-            return not self.chosen(names) or worst(self.simulated(names)) <= self.options.max_loss
+            losses = self.simulated(names) if self.chosen(names) else ()
+            return all(loss.keeps(self.options.max_loss) for loss in losses)
 
         if not at_least and holds(()):
             return ()
@@ -134,10 +135,10 @@ class Study:
             for n in self.chosen()
         )
         few = (
-            f"Output {loss.output!r} has too few confident answers to show a loss of "
+            f"Output {loss.output!r} has too few confident answers to be sure of a loss of "
             f"{100 * self.options.max_loss:g}%. Give more --inputs."
             for loss in losses
-            if 0 < loss.tally.confident * self.options.max_loss < 1
+            if loss.is_too_few_for(self.options.max_loss)
         )
         return Quantisation(tuple(layers), tuple(losses), (*self.notes, *few))
 

@@ -16,6 +16,9 @@ class Tally:
     confident: int = 0
     squared_error: float = 0.0
     squared_size: float = 0.0
+    rows: int = 0
+    squared_drift: float = 0.0
+    """Summed over all `rows` of scores: how far the best logit moves against its rivals."""
 
     def __add__(self, other: Tally) -> Tally:
         return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
