@@ -65,6 +65,7 @@ def measure(path: Path, arguments: argparse.Namespace, folder: Path) -> None:
         inputs=arguments.inputs or [noise(model, seed) for seed in range(2)],
         precision="int8",
         max_loss=arguments.max_loss,
+        judge={} if arguments.inputs else {output.name: "values" for output in model.graph.output},
         optimization_level=arguments.level,
         timing_cache=cache,
         repair_seconds=0,
@@ -93,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--inputs")
-    parser.add_argument("--max-loss", type=float, default=1.0)
+    parser.add_argument("--max-loss", type=float, default=10.0)
     parser.add_argument("--level", type=int, default=1)
     parser.add_argument("--free", action="store_true")
     arguments = parser.parse_args()

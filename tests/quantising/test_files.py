@@ -127,3 +127,11 @@ def test_a_float16_file_is_called_so_and_can_be_quantised(monkeypatch, tmp_path)
     assert (
         trtgraft.quantize(half, tmp_path / "q.onnx", inputs=samples(), max_loss=0.05).share == 0.8
     )
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("form", ["symmetric operators", "qat"])
+def test_symmetric_forms_give_right_int8_engines(form, tmp_path):
+    options = {"optimization_level": 0, "repair_seconds": 0, "tune": False}
+    result = trtgraft.build(quantised(form), tmp_path / "engine", inputs=samples(2), **options)
+    assert result.check.passed and result.precision.startswith("int8")

@@ -10,7 +10,7 @@ from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.ir import FLOAT16, FLOAT32, Node
 from onnx_patch.matching.walking import scalar, written_by
-from onnx_patch.passes.int8.layers import CONVOLUTIONS, PRODUCTS
+from onnx_patch.passes.int8.layers import CONVOLUTIONS, PRODUCTS, weighted_layers
 from onnx_patch.passes.retyping import retype
 from onnx_patch.passes.workarounds import rewrite_faults
 from onnx_patch.report import Entry, changed
@@ -29,8 +29,9 @@ def restore(graph: Graph, target: Target) -> Iterator[Entry]:
             graph.work_at(node)
             if fold_weight(graph, node) or _drop_pair(graph, node):
                 yield entry
-    halves = [n for n in graph.nodes() if any(tensor.dtype == FLOAT16 for tensor in n.outputs)]
-    retype(graph, dict.fromkeys(halves, FLOAT32))
+    if any(layer.inputs[1].dtype == FLOAT16 for layer in weighted_layers(graph)):
+        halves = [n for n in graph.nodes() if any(tensor.dtype == FLOAT16 for tensor in n.outputs)]
+        retype(graph, dict.fromkeys(halves, FLOAT32))
     graph.remove_unused(graph.nodes())
 
 

@@ -150,38 +150,37 @@ class Judge:
             names, reader = found
             score = re.search(r"score=([^,]+)", self._options.nms or "")
             count = functools.partial(_of_pictures, reader, float(score[1]) if score else 0.0)
-            if any(count(each, each).confident for each in self._expected):
-                yield _Measure(
-                    "det_boxes" if "det_boxes" in names else names[0], "detections", count
-                )
-                left = [name for name in left if name not in names]
-            elif "num_dets" in names:
+            if not any(count(each, each).confident for each in self._expected):
                 raise InputError(
                     "The model detects nothing with confidence in the inputs that are held out, so "
-                    "int8 cannot be judged. Give --inputs that show what it was trained on."
+                    "int8 cannot be judged. Give --inputs that show what it was trained on, or if "
+                    f"it is no detector, --judge {names[0]}=values."
                 )
+            yield _Measure("det_boxes" if "det_boxes" in names else names[0], "detections", count)
+            left = [name for name in left if name not in names]
         for name in left:
             if told.get(name) == "detections":
-                raise InputError(f"--judge: no confident detections can be read from {name!r}.")
+                raise InputError(f"--judge: no detections can be read from {name!r}.")
             yield self._measure(name, told.get(name))
 
     def _measure(self, name: str, told: str | None) -> _Measure:
         arrays = [each[name] for each in self._expected]
+        values = _Measure(name, "values", lambda right, given: of_values(right[name], given[name]))
         if told == "values":
-            pass
-        elif arrays[0].dtype.kind in "biu":
+            return values
+        if arrays[0].dtype.kind in "biu":
             return _Measure(
                 name, "labels", functools.partial(_of_labels, name, self._choices.get(name))
             )
-        elif told and (arrays[0].ndim < 2 or arrays[0].shape[_class_axis(arrays[0])] < 2):
+        if told and (arrays[0].ndim < 2 or arrays[0].shape[_class_axis(arrays[0])] < 2):
             raise InputError(
                 f"--judge: {name!r} of {list(arrays[0].shape)} has no axis of classes."
             )
-        elif told and not any(_is_confident(a, _class_axis(a)).any() for a in arrays):
+        if told and not any(_is_confident(a, _class_axis(a)).any() for a in arrays):
             raise InputError(f"--judge: {name!r} gives no confident answer to these --inputs.")
-        elif told or _looks_like_scores(arrays):
+        if told or _looks_like_scores(arrays):
             return _Measure(name, "classes", functools.partial(_of_scores, name))
-        return _Measure(name, "values", lambda right, given: of_values(right[name], given[name]))
+        return values
 
 
 def _choices(model: onnx.ModelProto) -> Mapping[str, tuple[str, int]]:

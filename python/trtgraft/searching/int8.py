@@ -116,13 +116,13 @@ class Int8Search:
 
     def _fastest(self) -> Candidate:
         """int8 must beat fp16 by more than the timer's noise, as each must the one before."""
-        places = [index for index, trial in enumerate(self.trials) if not trial.problem]
+        places = [index for index, trial in enumerate(self.trials) if not trial.is_wrong]
         with contextlib.suppress(CudaError):
             times = time_candidates(self._search, [self.trials[index] for index in places])
             for index, milliseconds in zip(places, times, strict=True):
                 self.trials[index] = replace(self.trials[index], milliseconds=milliseconds)
-        best = self.trials[places[0]]
-        for trial in self.trials:
+        best, *others = (trial for trial in self.trials if not trial.problem)
+        for trial in others:
             if trial.milliseconds and trial.milliseconds < MARGIN * (best.milliseconds or 0):
                 best = trial
         return best
