@@ -1,7 +1,10 @@
 """Files from ONNX Runtime's quantiser and from PyTorch, as they come and quantised afresh."""
 
+import contextlib
+import copy
 import functools
 import io
+import random
 import tempfile
 import warnings
 from pathlib import Path
@@ -14,8 +17,10 @@ from onnxruntime import quantization as ort
 
 import onnx_patch
 import trtgraft
+from tests.onnx_patch.test_damaged_models import damage
 from tests.quantising.models import Network, residual, samples
 from tests.repairing import faulty
+from tests.rewrites.cases import node_tests
 from tests.support.onnx_models import noise, op_types, run_onnxruntime
 
 INT8, UINT8 = ort.QuantType.QInt8, ort.QuantType.QUInt8
@@ -40,7 +45,7 @@ def classifier():
     y = net.add("Flatten", "flat", net.add("GlobalAveragePool", "mean", y))
     net.constants |= {"w": noise(20, 16) / 4, "bias": noise(20)}
     y = net.add("Gemm", "head", net.linear("mix", y, 16, 16), "w", "bias", transB=1)
-    return onnx.shape_inference.infer_shapes(net.model(y))
+    return onnx.shape_inference.infer_shapes(net.model(net.add("Softmax", "shares", y)))
 
 
 def trained_with_quantisation():
@@ -94,7 +99,31 @@ def test_each_form_keeps_its_values_in_nodes_that_tensorrt_has(form):
     for feeds in samples(3):
         (expected,), (actual,) = (run_onnxruntime(each, feeds) for each in (model, result.model))
         # A tie may round to the next of 256 levels.
-        np.testing.assert_allclose(actual, expected, atol=np.ptp(expected) / 100)
+        np.testing.assert_allclose(actual, expected, atol=max(np.ptp(expected) / 100, 1 / 250))
+
+
+@pytest.mark.parametrize(
+    "op", ["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"]
+)
+def test_onnxs_own_cases(op):
+    cases = dict(node_tests(op, 1))
+    assert cases
+    for case in cases.values():
+        case.model.opset_import[0].version = max(case.model.opset_import[0].version, 13)
+        patched = onnx_patch.patch(case.model).model
+        assert op not in op_types(patched)
+        results = run_onnxruntime(patched, case.feeds(None))
+        for actual, expected in zip(results, case.reference(None), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("form", FORMS[2:])
+def test_only_model_errors_escape_from_a_damaged_file(form):
+    chance = random.Random(form)
+    for _ in range(40):
+        damage(model := copy.deepcopy(quantised(form)), chance)
+        with contextlib.suppress(onnx_patch.ModelError):
+            onnx_patch.patch(model)
 
 
 @pytest.mark.parametrize("form", FORMS)

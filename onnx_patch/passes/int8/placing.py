@@ -79,7 +79,7 @@ def find_ports(graph: Graph, layers: Sequence[Node]) -> tuple[list[Port], dict[s
 
 
 def _is_map(graph: Graph, tensor: Tensor) -> bool:
-    shape = tensor.shape or ()
+    shape = list(tensor.shape or ())
     is_wide = len(shape) == 4 and isinstance(shape[1], int) and shape[1] >= FEWEST_CHANNELS
     return is_wide and tensor.dtype == FLOAT32 and not graph.is_shape_derived(tensor)
 

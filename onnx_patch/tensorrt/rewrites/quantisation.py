@@ -149,7 +149,10 @@ def _weight_values(graph: Graph, node: Node) -> Array:
     for each in filter(None, (node, graph.producer(node.inputs[0]))):
         _check(graph, each)
     scale, zero = _settings(graph, node)
-    return np.asarray((_weight_levels(graph, node) - zero) * scale, node.outputs[0].dtype)
+    try:
+        return np.asarray((_weight_levels(graph, node) - zero) * scale, node.outputs[0].dtype)
+    except ValueError:
+        raise Refusal("its scales do not fit its weight") from None
 
 
 def fold_weight(graph: Graph, node: Node) -> bool:

@@ -87,7 +87,7 @@ def _as_pairs(graph: Graph, node: Node) -> None:
     }
     axes = {3: _weight_axis(node)} if node.op in (*_BIASES, "QLinearMatMul") else {}
     operands = [
-        _dequantised(graph, *node.inputs[i : i + 2], node.input(i + 2), axes.get(i, 0))
+        _dequantised(graph, node.inputs[i], node.inputs[i + 1], node.input(i + 2), axes.get(i, 0))
         for i in starts
     ]
     if node.op in _BIASES and (bias := node.input(_BIASES[node.op])):
@@ -160,7 +160,7 @@ def _moves_before(graph: Graph, node: Node) -> tuple[Tensor, list[Node]]:
 def _reads_moved_levels(graph: Graph, node: Node) -> bool:
     levels, moves = _moves_before(graph, node)
     scale = graph.constant(node.input(1))
-    is_simple = scale is not None and scale.size == 1 and scale.item() > 0
+    is_simple = scale is not None and scale.dtype.kind == "f" and scale.size == 1 and scale > 0
     return bool(moves and is_simple and written_by(graph, levels, "QuantizeLinear"))
 
 
