@@ -17,6 +17,7 @@ from onnx_patch.report import Entry, Obstacle, changed
 from onnx_patch.target import Target
 from onnx_patch.tensorrt.rewrites.ort_operators import BEFORE_OPTIMISING, EARLY_LAYER_NORM
 from onnx_patch.tensorrt.rewrites.passed_inputs import copy_passed_inputs
+from onnx_patch.tensorrt.rewrites.quantised_operators import AS_PAIRS
 from onnx_patch.tensorrt.shape_inputs import FLOAT_SHAPE_INPUT, float_shape_inputs
 from onnx_patch.tensorrt.table import BEFORE_MATCHING, FAULTS, UNKNOWN_OPERATOR
 
@@ -30,7 +31,9 @@ _FOR_THE_PARSER = [
 
 def before_matching(graph: Graph, target: Target) -> list[Entry]:
     """The few workarounds whose results may suit a plugin."""
-    return _Sweeper(graph, BEFORE_MATCHING, target.release).run() if target.for_tensorrt else []
+    # Until all quantised operators are pairs, their tensors would be taken for plain integers.
+    steps = (AS_PAIRS, BEFORE_MATCHING) if target.for_tensorrt else ()
+    return [entry for faults in steps for entry in _Sweeper(graph, faults, target.release).run()]
 
 
 def after_matching(graph: Graph, target: Target) -> list[Entry]:
