@@ -96,6 +96,7 @@ def test_each_form_keeps_its_values_in_nodes_that_tensorrt_has(form):
     result = onnx_patch.patch(model := quantised(form))
     assert not result.report.obstacles
     assert form == "dynamic" or "Cast" not in op_types(result.model)
+    assert op_types(result.model).count("MaxPool") == op_types(model).count("MaxPool")
     assert ("QuantizeLinear" in op_types(result.model)) == (form in ("qat", "symmetric operators"))
     for feeds in samples(3):
         (expected,), (actual,) = (run_onnxruntime(each, feeds) for each in (model, result.model))

@@ -114,7 +114,7 @@ def _is_dense(graph: Graph, layer: Node, is_first: bool) -> bool:
         return False
     weight, groups = layer.inputs[1].shape, layer.attrs.get("group", 1)
     if layer.op != "Conv":
-        return groups == 1 and min(weight[:2]) >= FEWEST_CHANNELS
+        return bool(groups == 1 and min(weight[:2]) >= FEWEST_CHANNELS)
     is_wide = weight[1] >= FEWEST_CHANNELS or (is_first and groups == 1)
     is_wide = is_wide and weight[0] >= groups * FEWEST_CHANNELS
     return bool(is_wide) and not _is_point(layer.inputs[0])

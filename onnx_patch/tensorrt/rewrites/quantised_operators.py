@@ -170,7 +170,7 @@ def _move_floats(graph: Graph, node: Node) -> None:
     x = graph.add("DequantizeLinear", [levels, scale, zero])
     for move in moves:
         x = graph.add(move.op, [x, *move.inputs[1:]], **move.attrs)
-    node.inputs[0] = graph.add("QuantizeLinear", [x, scale, zero])
+    graph.redefine(node.inputs[0], graph.add("QuantizeLinear", [x, scale, zero]))
 
 
 def _describe_then_write(graph: Graph, node: Node) -> None:
