@@ -16,6 +16,7 @@ from onnx_patch.graph.ir import DType
 from onnx_patch.graph.profile import Profile
 from onnx_patch.passes import barriers, constants, lower, plugins, precision, workarounds
 from onnx_patch.passes.ends import nms, outputs
+from onnx_patch.passes.int8 import halves, placing, restoring
 from onnx_patch.passes.optimise import branches, decoders, picked_rows, token_layers
 from onnx_patch.report import Entry, Obstacle, Report
 from onnx_patch.target import Target
@@ -26,12 +27,14 @@ _WORKAROUND = "workaround"
 class Stage(IntEnum):
     ENDS = 1
     """The model's own inputs and outputs change. The result is the model for all that follows."""
-    NORMALISE = 2
-    MATCH = 3
-    OPTIMISE = 4
+    QUANTISE = 2
+    """Before any plugin is chosen, so that none goes between int8 layers for speed alone."""
+    NORMALISE = 3
+    MATCH = 4
+    OPTIMISE = 5
     """Up to here, the tensors that remain have the names and the types that the file gave them."""
-    PRECISION = 5
-    FINISH = 6
+    PRECISION = 6
+    FINISH = 7
 
 
 class Pass(NamedTuple):
@@ -48,6 +51,8 @@ class Pass(NamedTuple):
 PASSES = (
     Pass(Stage.ENDS, "outputs", outputs.cut),
     Pass(Stage.ENDS, "append_nms", nms.append),
+    Pass(Stage.QUANTISE, "int8", restoring.restore),
+    Pass(Stage.QUANTISE, "int8", placing.place),
     Pass(Stage.NORMALISE, _WORKAROUND, workarounds.before_matching),
     Pass(Stage.MATCH, "plugins", plugins.graft),
     Pass(Stage.MATCH, "lower", lower.lower),
@@ -57,6 +62,7 @@ PASSES = (
     Pass(Stage.OPTIMISE, "pick_rows", picked_rows.pick_first),
     Pass(Stage.PRECISION, "", barriers.mark_outputs),
     Pass(Stage.PRECISION, "precision", precision.convert),
+    Pass(Stage.FINISH, "precision", halves.narrow_pairs),
     Pass(Stage.FINISH, "barrier", barriers.insert),
     Pass(Stage.FINISH, "layer_norm", token_layers.convolve_tokens),
     Pass(Stage.FINISH, "decoder_layers", decoders.simplify),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx_patch.releases import Release
@@ -28,6 +28,9 @@ class Options:
     std: PerChannel = None
     bgr: bool = False
     nms: str | None = None
+    no_int8: Collection[str] = ()
+    ranges: Mapping[str, float] | None = field(default=None, repr=False)
+    """For int8, the largest magnitude to keep of each tensor. Calibration fills it in."""
 
     @property
     def changes_ends(self) -> bool:

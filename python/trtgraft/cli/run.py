@@ -106,6 +106,8 @@ def _on_pictures(
 
     files = list_pictures(list(map(Path, inputs)), output)
     colours = Colours(options.get("mean"), options.get("std"), options.get("bgr", False))
+    if options.get("precision") == "int8":
+        options = options | {"inputs": inputs}
     answered = run_folder(open_session(model, options), files, output, colours, draw, update)
     if not answered:
         raise InputError(f"none of the {len(files)} pictures could be run")
