@@ -73,6 +73,7 @@ class Graph:
         self.model = model
         self.infer_own = infer_own
         """Describes the outputs of one of our own operators, and says whether the node is one."""
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.opsets: dict[str, int] = {}
         self.main: Scope = gs.Graph(name=model.graph.name or "main")
         self.facts = Facts()

@@ -35,7 +35,7 @@ def export_model(graph: Graph) -> onnx.ModelProto:
     for domain in sorted(domains):
         version = 1 if domain == PLUGIN_DOMAIN else graph.opsets.get(domain, 1)
         model.opset_import.add(domain=domain, version=version)
-    model.metadata_props.extend(e for e in source.metadata_props if e.key != FORMAT_KEY)
+    onnx.helper.set_model_props(model, {k: v for k, v in graph.metadata.items() if k != FORMAT_KEY})
     if any(node.is_plugin for node in nodes):
         model.metadata_props.add(key=FORMAT_KEY, value=str(FORMAT_VERSION))
 

@@ -11,7 +11,7 @@ from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference.schemas import find_schema
 from onnx_patch.graph.ir import DATA_TYPES, DType, Node, Tensor, element_type
 from onnx_patch.plugin.nodes import read_plugin
-from onnx_patch.plugin.spec import SPECS, Presence, Role
+from onnx_patch.plugin.spec import SPECS, Port, Presence, Role
 
 ANY_TYPE = ("Shape", "Size", "Cast")
 
@@ -38,10 +38,14 @@ def _plugin_edges(node: Node) -> tuple[list[int], list[int]]:
         index
         for index, (port, _) in enumerate(spec.bind(read_plugin(node)))
         if port.role is Role.DATA
-        or (port.role is Role.SHAPE_ONLY and port.presence is Presence.REQUIRED)
+        or (port.role is Role.SHAPE_ONLY and not _is_carrier(port, node.inputs[index]))
     ]
     ports = spec.outputs[: len(node.outputs)]
     return inputs, [index for index, port in enumerate(ports) if port.role is Role.DATA]
+
+
+def _is_carrier(port: Port, tensor: Tensor) -> bool:
+    return port.presence is not Presence.REQUIRED or bool(tensor.shape and tensor.shape[0] == 0)
 
 
 def _standard_edges(graph: Graph, node: Node) -> tuple[list[int], list[int]]:

@@ -6,7 +6,7 @@ namespace trtgraft {
 namespace {
 
 // In the order of their enumerations.
-constexpr const char* kRoles[] = {"data", "position", "float32", "int32", "shape_only"};
+constexpr const char* kRoles[] = {"data", "position", "float32", "int32", "shape_only", "bytes"};
 constexpr const char* kPresences[] = {"required", "optional", "repeated"};
 constexpr const char* kKinds[] = {"integers", "reals", "text"};
 

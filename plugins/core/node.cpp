@@ -158,6 +158,12 @@ Status Node::infer_types(const DType* inputs, int count, DType* outputs) const {
   for (int i = 0; i < count; ++i) {
     const Port& port = signature_.inputs[ports[i]];
     if (port.element == Element::kPosition && inputs[i] == data) position = data;
+    if (port.element == Element::kBytes) {
+      GRAFT_REQUIRE(inputs[i] == DType::kUInt8 || inputs[i] <= DType::kFloat16,
+                    "'%s' must be uint8, float16 or float32, not %s", port.name,
+                    name_of(inputs[i]));
+      continue;
+    }
     GRAFT_REQUIRE(port.element == Element::kShapeOnly || inputs[i] == type_of(port),
                   "'%s' must be %s when '%s' is %s, not %s", port.name, name_of(type_of(port)),
                   signature_.inputs[0].name, name_of(data), name_of(inputs[i]));

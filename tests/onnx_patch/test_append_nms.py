@@ -1,5 +1,7 @@
 """`--nms`, on heads as YOLO's exporters and others write them, against torchvision."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -11,7 +13,7 @@ from benchmarks.scenes import centered, crowds
 from tests.engines.models import on_cpu
 from tests.support import detection_models
 from tests.support.cli import run_cli
-from tests.support.onnx_models import make_model, noise, op_types
+from tests.support.onnx_models import make_model, noise, op_types, run_onnxruntime
 
 BOXES, SCORES = crowds(2, 600, 3)
 CENTERS, LOGITS, EXTRAS = centered(BOXES), np.log(SCORES / (1 - SCORES)), noise(2, 600, 2)
@@ -28,6 +30,15 @@ def joined(*more):
     return make_model(nodes, feeds), feeds
 
 
+def through(*op_types):
+    """The head's Concat is not the last node."""
+    model, feeds = joined(EXTRAS)
+    for op in op_types:
+        model.graph.node[-1].output[0] = name = f"before_{op}"
+        model.graph.node.append(make_node(op, [name], ["y"], **{"to": 1} if op == "Cast" else {}))
+    return model, feeds
+
+
 def giving(**outputs):
     nodes = [make_node("Identity", [f"{name}_in"], [name]) for name in outputs]
     feeds = {f"{name}_in": np.ascontiguousarray(x) for name, x in outputs.items()}
@@ -40,7 +51,8 @@ SEGMENTER = giving(y=np.concatenate([V8, EXTRAS], 2).transpose(0, 2, 1), masks=n
 HEADS = {
     "auto": joined(),
     "auto,score=0.25": joined(EXTRAS),
-    "auto,max=100": giving(y=V8.transpose(0, 2, 1)),
+    "auto,max=100": through("Identity", "Cast"),
+    "yolov8,max=100": giving(y=V8.transpose(0, 2, 1)),
     "auto,classes=3": SEGMENTER,
     "yolov8": giving(y=V8),
     "yolov5": giving(y=V5),
@@ -74,10 +86,68 @@ def test_layouts(nms):
         np.testing.assert_allclose(
             found["det_scores"][image, :count], SCORES[image, kept].max(1), 1e-5
         )
-        if nms in ("auto,score=0.25", "auto,classes=3"):
+        if nms in ("auto,score=0.25", "auto,max=100", "auto,classes=3"):
             assert np.array_equal(found["det_extras"][image, :count], EXTRAS[image, kept])
             assert not found["det_extras"][image, count:].any()
     assert ("masks" in found) == (nms == "auto,classes=3")
+
+
+def best_rows(by_class=False):
+    """The 50 best pairs of a box and a class, or boxes with their best class."""
+    constants = {"k": [50], "three": 3, "last": [2], "wide": [1, 1, 4]}
+    if by_class:
+        nodes = [
+            make_node("ReduceMax", ["scores", "last"], ["all"], keepdims=0),
+            make_node("TopK", ["all", "k"], ["best", "box"]),
+            make_node("ArgMax", ["scores"], ["labels"], axis=2, keepdims=0),
+            make_node("GatherElements", ["labels", "box"], ["label"], axis=1),
+        ]
+    else:
+        nodes = [
+            make_node("Flatten", ["scores"], ["all"]),
+            make_node("TopK", ["all", "k"], ["best", "pair"]),
+            make_node("Div", ["pair", "three"], ["box"]),
+            make_node("Mod", ["pair", "three"], ["label"]),
+        ]
+    nodes += [make_node("Unsqueeze", [n, "last"], [f"{n}_1"]) for n in ("best", "box", "label")]
+    nodes += [
+        make_node("Expand", ["box_1", "wide"], ["box_4"]),
+        make_node("GatherElements", ["boxes", "box_4"], ["picked"], axis=1),
+        make_node("Cast", ["label_1"], ["real"], to=1),
+        make_node("Concat", ["picked", "best_1", "real"], ["y"], axis=-1),
+    ]
+    feeds = {"boxes": BOXES, "scores": SCORES}
+    return make_model(nodes, feeds, constants=constants), feeds
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_rows_that_need_no_nms_meet_only_the_threshold(by_class, is_opaque):
+    model, feeds = best_rows(by_class)
+    (rows,) = run_onnxruntime(model, feeds)
+    if is_opaque:
+        model, feeds = giving(y=rows)
+    found = on_cpu(model, feeds, nms="final,score=0.6")
+    assert "TopK" not in op_types(onnx_patch.append_nms(model, "final"))
+    parts = [found["det_boxes"], *(found[n][..., None] for n in ("det_scores", "det_classes"))]
+    kept = rows[..., 4:5] > 0.6
+    assert 0 < kept.sum() == found["num_dets"].sum() < 100
+    assert np.array_equal(np.concatenate(parts, 2), np.where(kept, rows, [0, 0, 0, 0, 0, -1]))
+
+
+def test_a_sigmoid_head_gives_what_transformers_gives():
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    model, feeds = giving(logits=LOGITS, pred_boxes=CENTERS / 640)
+    found = on_cpu(model, feeds, nms="detr-sigmoid,score=0.5")
+    raw = SimpleNamespace(logits=torch.tensor(LOGITS), pred_boxes=torch.tensor(CENTERS / 640))
+    results = transformers.RTDetrImageProcessor().post_process_object_detection(raw, 0.5)
+    for image, expected in enumerate(results):
+        count = min(len(expected["labels"]), 100)
+        assert count == found["num_dets"][image] > 0
+        for ours, theirs in (("det_boxes", "boxes"), ("det_classes", "labels")):
+            np.testing.assert_allclose(
+                found[ours][image, :count], expected[theirs][:count], 0, 1e-5
+            )
 
 
 def test_settings():
@@ -96,6 +166,11 @@ def test_the_scores_are_taken_from_before_the_concat():
         (HEADS["yolov8-obb"], "auto", "--nms yolov8-obb"),
         (HEADS["corners"], "auto", r"(?s)--nms corners.*--nms centers"),
         (SEGMENTER, "auto", "classes=80"),
+        (HEADS["yolov8,max=100"], "auto", "nothing shows which channels.*classes=80"),
+        (best_rows(), "auto", "need no NMS.*\n  --nms final:"),
+        (best_rows(), "yolov5", "number of a class, so it needs no NMS"),
+        (best_rows(), "final,iou=0.5", "iou does not apply"),
+        (joined(), "auto,gaussian", "upright"),
         (giving(y=V8), "corners", "takes 2 real output"),
         (giving(a=BOXES, b=BOXES), "corners", "'box' in its name"),
         (giving(y=V8), "yolov8,classes=4", "too few channels"),

@@ -249,6 +249,28 @@ def test_rotated_boxes_at_right_angles_are_upright_ones(device, path):
     assert torch.equal(found[1][0, 0].cpu(), turned[0, found[4][0, 0].item()])
 
 
+def gaussian_overlaps(boxes):
+    """One less the Hellinger distance of each pair, from the Bhattacharyya distance."""
+    cos, sin = boxes[:, 4].cos(), boxes[:, 4].sin()
+    turn = torch.stack([cos, -sin, sin, cos], 1).view(-1, 2, 2)
+    own = turn @ torch.diag_embed(boxes[:, 2:4] ** 2 / 12) @ turn.mT
+    mean, apart = (own + own[:, None]) / 2, (boxes[:, :2] - boxes[:, None, :2])[..., None]
+    distance = (apart.mT @ mean.inverse() @ apart)[..., 0, 0] / 8
+    distance += (mean.det() / (own.det() * own.det()[:, None]).sqrt()).log() / 2
+    return 1 - (1 - (-distance).exp()).clamp(0).sqrt()
+
+
+@each_path
+@pytest.mark.parametrize("threshold", [0.1, 0.7])
+def test_a_gaussian_box_falls_to_any_better_one(device, path, threshold):
+    rng = np.random.default_rng(0)
+    boxes = torch.from_numpy(rng.uniform([0, 0, 20, 20, -2], [400, 400, 60, 40, 2], (1200, 5)))
+    beaten = (gaussian_overlaps(boxes).triu(1) > threshold).any(0)
+    settings = {"box_format": "gaussian", "iou_threshold": threshold, "max_detections": 1200}
+    found = kept_indices(boxes.tolist(), np.linspace(1, 0.1, 1200).tolist(), settings, device, path)
+    assert found == (~beaten).nonzero()[:, 0].tolist()
+
+
 def test_the_workspace_grows_no_faster_than_the_candidates():
     operator, sizes = Operator(NAME, {}), []
     for boxes in (8400, 84000):

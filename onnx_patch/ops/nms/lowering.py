@@ -7,7 +7,7 @@ import math
 from onnx_patch.errors import ModelError
 from onnx_patch.graph.expressions import Expression, concat
 from onnx_patch.graph.ir import FLOAT32, INT32, INT64
-from onnx_patch.ops.nms.spec import NMS
+from onnx_patch.ops.nms.spec import NMS, ROTATED_FORMATS
 from onnx_patch.plugin.lowering import Lowering, PluginCall
 
 # The score of whatever is no candidate.
@@ -51,7 +51,7 @@ def _corners(call: PluginCall, boxes: Expression) -> tuple[Expression, Expressio
     if call.get("box_format") == "center":
         first, last = first - last / 2, first + last / 2
         boxes = concat([first, last], -1)
-    if call.get("box_format") != "corners":
+    if call.get("box_format") == "any_corners":
         first, last = first.op("Min", last), first.op("Max", last)
     return boxes, concat([first, (last + call.get("inclusive_corners")).op("Max", first)], -1)
 
@@ -73,7 +73,7 @@ def _survivors(
     else:
         rivals = ordered.op("Flatten", axis=2).unsqueeze(1)
         boxes = each_class.transpose(0, 2, 1, 3).reshape(batch * classes, count, 4)
-    thresholds = (min(call.get("iou_threshold"), 1), call.get("score_threshold"))
+    thresholds = (call.get("iou_threshold"), call.get("score_threshold"))
     rows = boxes.op("NonMaxSuppression", rivals, most, *(boxes.constant([t]) for t in thresholds))
     nothing = scores.constant(_OUT).op("Expand", rivals.op("Shape"))
     kept = nothing.op("ScatterND", rows, rivals.op("GatherND", rows)).op(
@@ -83,7 +83,8 @@ def _survivors(
 
 
 def nms(call: PluginCall) -> list[Expression]:
-    if call.get("box_format") == "rotated":
+    suppresses = call.get("iou_threshold") <= 1
+    if suppresses and call.get("box_format") in ROTATED_FORMATS:
         raise ModelError("no standard operator measures the overlap of rotated boxes")
     if call.get("iou_threshold") < 0:
         raise ModelError("NonMaxSuppression cannot suppress boxes that do not overlap")
@@ -97,24 +98,32 @@ def nms(call: PluginCall) -> list[Expression]:
     boxes, measured = _corners(call, boxes.cast(FLOAT32))
     batch, count, classes = (scores.extent(axis) for axis in range(3))
     most = scores.lift(call.get("max_detections") or count * classes, INT64)
-    kept = _survivors(call, scores, measured, most.reshape(1)).op("Flatten")
+    kept = _survivors(call, scores, measured, most.reshape(1)) if suppresses else scores
 
     spare = scores.constant(_OUT).op("Expand", scores.vector([batch, most]))
-    best, numbers = _top(concat([kept, spare], 1), most, 1)
+    best, numbers = _top(concat([kept.op("Flatten"), spare], 1), most, 1)
     found = best > _OUT
     numbers = numbers.only_where(found)
     indices = numbers / classes
     labels = numbers - indices * classes
-    columns = boxes.extent(2)
+    columns, width = boxes.extent(2), boxes.extent(3)
     places = (indices * columns + labels.only_where(columns > 1)).unsqueeze(2)
-    places = places.op("Expand", places.ints([1, 1, 4]))
-    chosen = boxes.reshape(batch, count * columns, 4).op("GatherElements", places, axis=1)
+    places = places.op("Expand", places.vector([1, 1, width]))
+    chosen = boxes.reshape(batch, count * columns, width).op("GatherElements", places, axis=1)
     return [
         found.cast(INT32).sum(1, keep=True),
         chosen.only_where(found.unsqueeze(2)),
         best.only_where(found).cast(given.dtype),
         *(each.only_where(found, -1).cast(INT32) for each in (labels, indices)),
     ]
+
+
+def kept_rows(rows: Expression, indices: Expression, empty: int = 0) -> Expression:
+    """Of `rows`, [N, B, C], those that NMS's `indices` name."""
+    found = indices > -1
+    places = indices.only_where(found).cast(INT64).unsqueeze(2)
+    places = places.op("Expand", places.vector([1, 1, rows.extent(2)]))
+    return rows.op("GatherElements", places, axis=1).only_where(found.unsqueeze(2), empty)
 
 
 LOWERINGS = {NMS: Lowering(nms, left_to_tensorrt=("NonMaxSuppression", "EfficientNMS_TRT"))}

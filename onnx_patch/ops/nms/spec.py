@@ -11,6 +11,7 @@ from onnx_patch.plugin.form import Plugin
 from onnx_patch.plugin.spec import FLAG, Choice, Integer, Number, Port, Role, Spec
 
 NMS = "GraftNms"
+ROTATED_FORMATS = ("rotated", "gaussian")
 _MAX_DETECTIONS = Integer(100)
 
 
@@ -19,7 +20,7 @@ def _outputs(plugin: Plugin) -> list[Output]:
     batch, count, classes = checks.shape_of(scores, 3, "the scores")
     if plugin.attributes.get("score_layout") == "NCB":
         count, classes = classes, count
-    width = 5 if plugin.attributes.get("box_format") == "rotated" else 4
+    width = 5 if plugin.attributes.get("box_format") in ROTATED_FORMATS else 4
     each = () if boxes.shape is None else boxes.shape[2:-1][:1]
     if each and differ(each[0], 1) and differ(each[0], classes):
         raise ModelError(f"it has {each[0]} boxes to a place, for {classes} classes")
@@ -53,7 +54,7 @@ SPECS = (
         ],
         _outputs,
         {
-            "box_format": Choice(("corners", "any_corners", "center", "rotated")),
+            "box_format": Choice(("corners", "any_corners", "center", *ROTATED_FORMATS)),
             "score_threshold": Number(0.0),
             "iou_threshold": Number(0.5),
             "inclusive_corners": FLAG,

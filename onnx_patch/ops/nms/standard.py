@@ -26,6 +26,7 @@ from onnx_patch.releases import ONLY_RTX, Releases
 _OPSET = 11
 # Exporters write "no limit" as the largest int32 or int64.
 _NO_LIMIT = 1 << 30
+_BLOCK = 256
 
 
 def _setting(graph: Graph, node: Node, index: int, name: str, default: float) -> float:
@@ -74,6 +75,25 @@ def _outputs(node: Node, plugin: Plugin) -> list[Output]:
     return [(INT64, (opaque(node.outputs[0].name, 0), 3))]
 
 
+def _masked_sums(values: Expression) -> Expression:
+    """In each row, the sum of the values before each. TensorRT 8.6 runs CumSum as a loop."""
+    places = values.ints(0).op("Range", values.extent(1), 1).cast(INT32)
+    earlier = places.reshape(1, 1, -1) < places.reshape(1, -1, 1)
+    return values.unsqueeze(1).only_where(earlier).sum(2)
+
+
+def _sums_before(counts: Expression) -> Expression:
+    """Within blocks and then between them, since one mask for all would be quadratic."""
+    zero, length = counts.ints(0), counts.extent(0)
+    if length.known is not None and length.known <= _BLOCK:
+        return _masked_sums(counts.unsqueeze(0)).reshape(-1)
+    # What fills the last block comes after every count, so it may be anything.
+    places = zero.op("Range", (length + (_BLOCK - 1)) / _BLOCK * _BLOCK, 1)
+    blocks = counts.op("Gather", places.only_where(places < length), axis=0).reshape(-1, _BLOCK)
+    sums = _masked_sums(blocks) + _masked_sums(blocks.sum(1).unsqueeze(0)).transpose(1, 0)
+    return sums.reshape(-1).op("Gather", zero.op("Range", length, 1), axis=0)
+
+
 def _finish(graph: Graph, node: Node, results: Sequence[Tensor]) -> list[Tensor]:
     counts, *_, indices = (Expression(graph, each) for each in results)
     zero = indices.ints(0)
@@ -84,10 +104,7 @@ def _finish(graph: Graph, node: Node, results: Sequence[Tensor]) -> list[Tensor]
     rows = concat([c.op("Expand", indices.op("Shape")).unsqueeze(2) for c in columns], 2)
     rows = rows.op("Flatten", axis=2)
     if indices.tensor.shape[0] != 1:
-        # Where each group's rows start, as a masked sum: TensorRT 8.6 runs CumSum as a loop.
-        starts = (
-            counts.transpose(1, 0).only_where(groups.transpose(1, 0) < groups).sum(1, keep=True)
-        )
+        starts = _sums_before(counts.reshape(-1)).unsqueeze(1)
         # Empty places all go to the last row, which is in use only if none is empty.
         last = (rows.extent(0) - 1).cast(INT32)
         targets = (starts + places).only_where(places < counts, last)

@@ -2,238 +2,166 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import Any
-
-import onnx
 
 from onnx_patch.errors import ModelError
 from onnx_patch.graph.editing import Graph
-from onnx_patch.graph.expressions import Expression, concat
-from onnx_patch.graph.ir import FLOAT32, FLOAT_TYPES, INT64, Tensor
-from onnx_patch.graph.messages import tensor_type
-from onnx_patch.matching.walking import written_by
+from onnx_patch.graph.expressions import Expression
+from onnx_patch.graph.ir import DATA_TYPES, FLOAT32, INT32, Tensor
+from onnx_patch.ops.nms.lowering import kept_rows
 from onnx_patch.ops.nms.spec import NMS
+from onnx_patch.passes.ends.answers import Frame, replace_outputs, require_opset
+from onnx_patch.passes.ends.heads import LAYOUTS, Channels, Head, read_head
+from onnx_patch.passes.ends.metadata import DETECTION_TASKS, Metadata, record
+from onnx_patch.passes.ends.settings import Setting, read_setting
 from onnx_patch.plugin.checks import INT32_MAX
 from onnx_patch.plugin.form import Plugin
 from onnx_patch.plugin.nodes import add_results
 from onnx_patch.report import Entry
 from onnx_patch.target import Target
 
-_LAYOUTS = {
-    "yolov8": "one output of centre, size and class scores",
-    "yolov8-obb": "the same, and then an angle",
-    "yolov5": "one output of centre, size, objectness and class scores",
-    "corners": "boxes [N, B, 4] as x1, y1, x2, y2, and scores apart",
-    "centers": "boxes [N, B, 4] as cx, cy, w, h, and scores apart",
-}
-_APART = ("corners", "centers")
-# Each setting's type and bounds.
-_SETTINGS: dict[str, tuple[type, float, float]] = {
-    "score": (float, -float("inf"), float("inf")),
+_SETTINGS: dict[str, Setting] = {
+    "score": (float, -math.inf, math.inf),
     "iou": (float, 0, 1),
     "max": (int, 1, INT32_MAX),
     "classes": (int, 1, INT32_MAX),
+    "keypoints": (int, 1, INT32_MAX),
     "agnostic": (int, 0, 1),
+    "gaussian": (int, 0, 1),
 }
-_OUTPUTS = ("num_dets", "det_boxes", "det_scores", "det_classes", "det_indices", "det_extras")
-_OPSET = 11
-
-
-@dataclass(frozen=True)
-class NmsRequest:
-    layout: str = "auto"
-    score: float = 0.25
-    iou: float = 0.45
-    max: int = 100
-    classes: int = 0
-    """0 if every channel after the box is a class, or the graph shows which are."""
-    agnostic: int = 0
-
-    @classmethod
-    def parse(cls, text: str) -> NmsRequest:
-        """From such as "yolov8,score=0.3,max=300"."""
-        values: dict[str, Any] = {}
-        for part in str(text).split(","):
-            name, _, value = part.strip().partition("=")
-            if name in ("auto", *_LAYOUTS) and not value and "layout" not in values:
-                values["layout"] = name
-            elif name in _SETTINGS:
-                values[name] = _setting(name, value or "1" * (name == "agnostic"))
-            else:
-                raise ModelError(
-                    f"--nms takes one layout (auto, {', '.join(_LAYOUTS)}) and the settings "
-                    f"{', '.join(_SETTINGS)}, as in yolov8,score=0.3; not {part!r}"
-                )
-        return cls(**values)
-
-
-def _setting(name: str, text: str) -> Any:
-    kind, least, most = _SETTINGS[name]
-    try:
-        if least <= (value := kind(text)) <= most:
-            return value
-    except ValueError:
-        pass
-    noun = "a whole number" if kind is int else "a number"
-    raise ModelError(f"--nms: {name} must be {noun} from {least} to {most}, not {text!r}")
-
-
-@dataclass(frozen=True)
-class _Head:
-    """`boxes` and `extras` have their channels last."""
-
-    replaced: list[Tensor]
-    boxes: Expression
-    scores: Expression
-    attributes: dict[str, Any]
-    extras: Expression | None = None
+_DEFAULTS = {"score": 0.25, "iou": 0.45, "max": 100}
+_ULTRALYTICS = {"score": 0.25, "iou": 0.7, "max": 300}
+_OUTPUTS = ("num_dets", "det_boxes", "det_scores", "det_classes", "det_indices")
+# No overlap exceeds it.
+_KEEP_ALL = 2.0
 
 
 def append(graph: Graph, target: Target) -> Iterator[Entry]:
-    """Outputs that hold neither boxes nor scores, such as a mask's prototypes, stay."""
+    """Outputs that the detections do not use stay."""
     if target.options.nms is None:
         return
-    request = NmsRequest.parse(target.options.nms)
-    if graph.opset < _OPSET:
-        raise ModelError(f"--nms needs opset {_OPSET} or newer, and the model has {graph.opset}")
-    if node := next((n for n in graph.nodes() if "NMS" in n.op.upper() or "NonMax" in n.op), None):
-        raise node.error("the model has NMS already: leave out --nms")
-    lists = [t for t in graph.main.outputs if len(t.shape or ()) == 3 and t.dtype in FLOAT_TYPES]
-    if request.layout == "auto":
-        request = replace(request, layout=_only_layout(graph, lists))
-    if len(lists) != (wanted := 2 if request.layout in _APART else 1):
-        raise _refusal(graph, f"{request.layout} takes {wanted} real output(s) with three axes")
-    head = (_apart if request.layout in _APART else _joined)(graph, lists, request)
-    attributes = {
-        "score_threshold": request.score,
-        "iou_threshold": request.iou,
-        "max_detections": request.max,
-        "class_agnostic": request.agnostic,
+    layout, given = _parse(target.options.nms)
+    require_opset(graph, "--nms")
+    metadata, frame = Metadata.read(graph.metadata), next(iter(Frame.all_of(graph)), None)
+    graph.work_in_main("graft")
+    layout, head = read_head(graph, layout, given.get("classes", 0), metadata)
+    imitates = frame is not None and metadata.task in DETECTION_TASKS
+    settings = _settings(head, given, imitates)
+    outputs = _detections(graph, head, settings, frame)
+    replaced, name = list(head.replaced), head.replaced[0].name
+    classes = "" if head.labels else f" with {head.scores.count} class(es)"
+    listed = ", ".join(f"{key}={value}" for key, value in settings.items())
+    reasons = [
+        f"read as {layout}{classes}, it gives detections "
+        + ("by NMS" if head.needs_nms else "with no NMS")
+        + f": {listed}"
+    ]
+    if imitates and (assumed := [key for key in settings if key not in given]):
+        reasons.append(f"assumed {', '.join(assumed)} as in Ultralytics, whose metadata it has")
+    if frame:
+        kind = "rotated" if head.box_format == "rotated" else "corners"
+        if kind == "rotated" and frame.node.attrs.get("fit", "stretch") == "stretch":
+            raise ModelError("a stretched rotated box is no rectangle: give --frame fit=letterbox")
+        outputs["det_boxes"] = frame.points(outputs["det_boxes"], outputs["det_indices"], kind=kind)
+        reasons.append(f"'det_boxes' are in the pixels of '{frame.input.name}'")
+    elif head.is_relative:
+        reasons.append("'det_boxes' go from 0 to 1, since there is no --frame")
+    if head.extras:
+        reasons.append(_add_extras(head.extras, outputs, replaced, given, metadata, frame))
+    elif "keypoints" in given:
+        raise ModelError(f"--nms: '{name}' has no channels left for key points")
+    replace_outputs(graph, replaced, outputs)
+    tasks = {"det_masks": "segment", "det_keypoints": "pose"}
+    task = "obb" if head.box_format == "rotated" else "detect"
+    task = next((tasks[key] for key in tasks if key in outputs), task)
+    record(graph, task=task, names=metadata.names, nms={"layout": layout, **settings})
+    yield from (Entry(name, "output", "", True, reason, NMS, ()) for reason in reasons)
+
+
+def _parse(text: str) -> tuple[str, dict[str, Any]]:
+    """From such as "yolov8,score=0.3,max=300"."""
+    layout, given = None, {}
+    for part in str(text).split(","):
+        name, _, value = part.strip().partition("=")
+        if name in ("auto", *LAYOUTS) and not value and layout is None:
+            layout = name
+        elif name in _SETTINGS:
+            given[name] = read_setting("--nms", name, value, _SETTINGS[name])
+        else:
+            raise ModelError(
+                f"--nms takes one layout (auto, {', '.join(LAYOUTS)}) and the settings "
+                f"{', '.join(_SETTINGS)}, as in yolov8,score=0.3; not {part!r}"
+            )
+    return layout or "auto", given
+
+
+def _settings(head: Head, given: dict[str, Any], imitates: bool) -> dict[str, Any]:
+    """Those of the plugin that apply to this head."""
+    settings: dict[str, Any] = dict(_ULTRALYTICS if imitates else _DEFAULTS)
+    if not head.needs_nms:
+        del settings["iou"]
+    elif head.box_format == "rotated":
+        settings["gaussian"] = int(imitates)
+    for name in given.keys() - {"classes", "keypoints"}:
+        if name not in settings and not (name == "agnostic" and head.needs_nms):
+            why = "its boxes are upright" if head.needs_nms else "it needs no NMS"
+            raise ModelError(f"--nms: {name} does not apply to this model, since {why}")
+        settings[name] = given[name]
+    settings["max"] = min(settings["max"], head.most or INT32_MAX)
+    return settings
+
+
+def _detections(
+    graph: Graph, head: Head, settings: dict[str, Any], frame: Frame | None
+) -> dict[str, Expression]:
+    boxes = head.boxes.at(2).cast(FLOAT32)
+    if head.is_relative and frame:
+        boxes = boxes * boxes.constant(frame.node.attrs["size"][::-1] * 2)
+    attributes = head.attributes | {
+        "box_format": "gaussian" if settings.get("gaussian") else head.box_format,
+        "score_layout": "NCB" if head.scores.axis == 1 else "NBC",
+        "score_threshold": settings["score"],
+        "iou_threshold": settings.get("iou", _KEEP_ALL),
+        "max_detections": settings["max"],
+        "class_agnostic": settings.get("agnostic", 0),
     }
-    inputs = (head.scores.tensor, head.boxes.cast(FLOAT32).tensor)
-    results = add_results(graph, Plugin(NMS, inputs, attributes | head.attributes))
-    if head.extras is not None:
-        results.append(_kept_rows(head.extras, Expression(graph, results[-1])).tensor)
-    for tensor, name in zip(results, _OUTPUTS, strict=False):
-        tensor.name = graph.tensor_names.fresh(name)
-        declared = tensor_type(tensor, lambda symbol: symbol.name)
-        graph.facts.declared[tensor.name] = onnx.helper.make_value_info(tensor.name, declared)
-    others = [t for t in graph.main.outputs if all(t is not old for old in head.replaced)]
-    graph.main.outputs = [*results, *others]
-    graph.output_names.difference_update(tensor.name for tensor in head.replaced)
-    graph.output_names.update(tensor.name for tensor in results)
-    graph.remove_unused(graph.nodes())
-    reason = f"read as {request.layout}, it gives up to {request.max} detections"
-    yield Entry(head.replaced[0].name, "output", "", True, reason, NMS, ())
+    results = add_results(graph, Plugin(NMS, (head.scores.values.tensor, boxes.tensor), attributes))
+    outputs = {name: Expression(graph, t) for name, t in zip(_OUTPUTS, results, strict=True)}
+    if head.labels:
+        labels = kept_rows(head.labels.at(2).cast(INT32), outputs["det_indices"], -1)
+        outputs["det_classes"] = labels.pick(0, 2)
+    return outputs
 
 
-def _refusal(graph: Graph, problem: str, choices: tuple[str, ...] = tuple(_LAYOUTS)) -> ModelError:
-    outputs = ", ".join(f"'{t.name}' {list(t.shape or ())}" for t in graph.main.outputs)
-    listed = "".join(f"\n  --nms {name}: {_LAYOUTS[name]}" for name in choices)
-    return ModelError(f"--nms: {problem}. The model gives {outputs}. The choices are:{listed}")
-
-
-def _only_layout(graph: Graph, lists: list[Tensor]) -> str:
-    problem = "the layout of the outputs cannot be told from the model"
-    if len(lists) != 1:
-        raise _refusal(graph, problem, _APART if len(lists) == 2 else tuple(_LAYOUTS))
-    axis = _channel_axis(graph, lists[0])
-    if axis == 2:
-        raise _refusal(graph, problem, ("yolov5", "yolov8"))
-    if sum(part.shape[axis] for part in _shown_parts(graph, lists[0], axis)[2:]) == 1:
-        raise _refusal(graph, problem, ("yolov8-obb", "yolov8"))
-    return "yolov8"
-
-
-def _channel_axis(graph: Graph, output: Tensor) -> int:
-    """A detector has more boxes than channels, and only the boxes vary with the image."""
-    if shown := [axis for axis in (1, 2) if _shown_parts(graph, output, axis)]:
-        return shown[0]
-    fixed = {output.shape[axis]: axis for axis in (2, 1) if isinstance(output.shape[axis], int)}
-    if not fixed:
-        raise _refusal(
-            graph, f"no axis of '{output.name}' has a fixed extent: give the shape flags"
-        )
-    return fixed[min(fixed)]
-
-
-def _shown_parts(graph: Graph, output: Tensor, axis: int) -> list[Tensor]:
-    """What a Concat joins into the output, if that is four channels, a Sigmoid's and any more."""
-
-    def parts(tensor: Tensor) -> list[Tensor]:
-        node = written_by(graph, tensor, "Concat")
-        joins = node and node.attrs["axis"] % 3 == axis and tensor.shape[axis] != 4
-        return [*parts(node.inputs[0]), *node.inputs[1:]] if node and joins else [tensor]
-
-    found = parts(output)
-    if len(found) < 2 or not all(t.shape and isinstance(t.shape[axis], int) for t in found):
-        return []
-    return found if found[0].shape[axis] == 4 and written_by(graph, found[1], "Sigmoid") else []
-
-
-def _joined(graph: Graph, lists: list[Tensor], request: NmsRequest) -> _Head:
-    (output,) = lists
-    axis = _channel_axis(graph, output)
-    objectness, angle = int(request.layout == "yolov5"), int(request.layout == "yolov8-obb")
-    parts = [] if objectness else _shown_parts(graph, output, axis)
-    spare = output.shape[axis] - 4 - objectness - angle
-    classes = request.classes or (parts[1].shape[axis] if parts else spare)
-    if not 0 < classes <= spare:
-        raise _refusal(graph, f"'{output.name}' has too few channels for {request.layout}")
-    if not (request.classes or parts) and len(graph.main.outputs) > 1:
-        raise ModelError(
-            f"--nms: beside other outputs, some channels of '{output.name}' may be no classes, as "
-            f"a mask's weights are not. Say how many are, as in --nms {request.layout},classes=80"
-        )
-
-    def channels(start: int, count: int) -> Expression:
-        """From before the Concat if it can be, so that the scores need not be float32 too."""
-        offset = 0
-        for part in parts:
-            if (offset, part.shape[axis]) == (start, count):
-                return Expression(graph, part)
-            offset += part.shape[axis]
-        return Expression(graph, output).crop({axis: (start, output.shape[axis] - start - count)})
-
-    def last(value: Expression) -> Expression:
-        return value.transpose(0, 2, 1) if axis == 1 else value
-
-    boxes, scores = channels(0, 4), channels(4 + objectness, classes)
-    if objectness:
-        scores = scores * channels(4, 1)
-    if angle:
-        boxes = concat([boxes, channels(4 + spare, 1)], axis)
-    extras = last(channels(4 + objectness + classes, spare - classes)) if spare > classes else None
-    attributes = {
-        "box_format": "rotated" if angle else "center",
-        "score_layout": "NCB" if axis == 1 else "NBC",
-        "best_class": 1,
-    }
-    return _Head(lists, last(boxes), scores, attributes, extras)
-
-
-def _apart(graph: Graph, lists: list[Tensor], request: NmsRequest) -> _Head:
-    fitting = [tensor for tensor in lists if tensor.shape[2] == 4]
-    if len(fitting) == 2:
-        fitting = [tensor for tensor in fitting if "box" in tensor.name.lower()]
-    if len(fitting) != 1:
-        raise _refusal(
-            graph, "one output must be [N, B, 4], or of two one must have 'box' in its name"
-        )
-    (boxes,) = fitting
-    scores = lists[lists[0] is boxes]
-    transposed = scores.shape[1] != boxes.shape[1] == scores.shape[2]
-    attributes = {
-        "box_format": "corners" if request.layout == "corners" else "center",
-        "score_layout": "NCB" if transposed else "NBC",
-    }
-    return _Head(lists, Expression(graph, boxes), Expression(graph, scores), attributes)
-
-
-def _kept_rows(rows: Expression, indices: Expression) -> Expression:
-    found = indices > -1
-    places = indices.only_where(found).cast(INT64).unsqueeze(2)
-    places = places.op("Expand", places.vector([1, 1, rows.extent(2)]))
-    return rows.op("GatherElements", places, axis=1).only_where(found.unsqueeze(2))
+def _add_extras(
+    extras: Channels,
+    outputs: dict[str, Expression],
+    replaced: list[Tensor],
+    given: dict[str, Any],
+    metadata: Metadata,
+    frame: Frame | None,
+) -> str:
+    """Adds an output for the channels after the classes, and says what they were taken for."""
+    graph, count, indices = extras.values.graph, extras.count, outputs["det_indices"]
+    told = f"its {count} further channels"
+    if "keypoints" in given and (not frame or count / given["keypoints"] not in (2, 3)):
+        raise ModelError(f"--nms: keypoints needs --frame, and 2 or 3 of {told} for each point")
+    points = given.get("keypoints") or next(iter(metadata.keypoints), 0)
+    if frame and points and count / points in (2, 3):
+        form = {"kind": "keypoints", "point_width": count // points}
+        outputs["det_keypoints"] = frame.points(extras.at(1), indices, **form)
+        return f"{told} are {points} key points, in 'det_keypoints'"
+    prototypes = [
+        tensor
+        for tensor in graph.main.outputs
+        if len(tensor.shape or ()) == 4 and tensor.shape[1] == count and tensor.dtype in DATA_TYPES
+    ]
+    if frame and len(prototypes) == 1 and outputs["det_boxes"].tensor.shape[2] == 4:
+        planes = Expression(graph, prototypes[0])
+        outputs["det_masks"] = frame.masks(planes, extras.at(1), outputs["det_boxes"], indices)
+        replaced += prototypes
+        return f"{told} weigh the prototypes '{prototypes[0].name}', for 'det_masks'"
+    outputs["det_extras"] = kept_rows(extras.at(2), indices)
+    return f"{told} are in 'det_extras', as the network gives them"

@@ -1,15 +1,22 @@
 #pragma once
 
-// The two kinds of box. Each is made from a Geometry and a Candidate, and has `group`, within which
-// boxes compete, intersection() and area() for overlaps(), and may_overlap(): a test with no
-// branch, which is never false for boxes that overlap by more than a threshold above 0.
+// The kinds of box. Each is made from a Geometry and a Candidate, and has `group`, within which
+// boxes compete, overlap(), and may_overlap(): a test with no branch, which is never false for
+// boxes that overlap by more than a threshold above 0.
 
 #include <cmath>
+#include <type_traits>
 
 #include "core/product.h"
 #include "ops/nms/candidates.cuh"
 
 namespace trtgraft::nms {
+
+template <typename Box>
+GRAFT_HD float intersection_over_union(const Box& a, const Box& b) {
+  const float shared = a.intersection(b);
+  return shared > 0 ? shared / (a.area() + b.area() - shared) : 0;
+}
 
 struct alignas(8) UprightBox {
   float left, top, right, bottom, size;
@@ -20,7 +27,7 @@ struct alignas(8) UprightBox {
   GRAFT_HD UprightBox(const Geometry& g, int image, const Candidate& candidate)
       : group(candidate.group(g)) {
     const Coordinates<float> at(g, image, candidate);
-    const bool orders = g.format != BoxFormat::kCorners;
+    const bool orders = g.format == BoxFormat::kAnyCorners;
     const int x = orders && at[0] > at[2] ? 1 : 0, y = orders && at[1] > at[3] ? 1 : 0;
     left = x ? at[2] : at[0];
     top = y ? at[3] : at[1];
@@ -30,6 +37,9 @@ struct alignas(8) UprightBox {
   }
 
   GRAFT_HD float area() const { return size; }
+  GRAFT_HD float overlap(const UprightBox& other) const {
+    return intersection_over_union(*this, other);
+  }
 
   GRAFT_HD float intersection(const UprightBox& other) const {
     const float width = fminf(right, other.right) - fmaxf(left, other.left);
@@ -63,6 +73,9 @@ struct alignas(16) RotatedBox {
   }
 
   GRAFT_HD float area() const { return 4 * half_width * half_height; }
+  GRAFT_HD float overlap(const RotatedBox& other) const {
+    return intersection_over_union(*this, other);
+  }
 
   GRAFT_HD bool may_overlap(const RotatedBox& other, float = 0) const {
     const float dx = other.x - x, dy = other.y - y, reach = radius + other.radius;
@@ -114,17 +127,57 @@ struct alignas(16) RotatedBox {
   }
 };
 
+// The Gaussian with a box's mean and covariance. Two overlap by 1 less their Hellinger distance.
+struct alignas(16) GaussianBox {
+  float x, y, xx, yy, xy, root_determinant;
+  int group;
+
+  GaussianBox() = default;
+
+  GRAFT_HD GaussianBox(const Geometry& g, int image, const Candidate& candidate)
+      : group(candidate.group(g)) {
+    const Coordinates<float> at(g, image, candidate);
+    const float along = at[2] * at[2] / 12, across = at[3] * at[3] / 12;
+    const float cosine = cosf(at[4]), sine = sinf(at[4]);
+    x = at[0];
+    y = at[1];
+    xx = along * cosine * cosine + across * sine * sine;
+    yy = along * sine * sine + across * cosine * cosine;
+    xy = (along - across) * cosine * sine;
+    root_determinant = fabsf(at[2] * at[3]) / 12;
+  }
+
+  GRAFT_HD float overlap(const GaussianBox& other) const {
+    const float a = xx + other.xx, b = yy + other.yy, c = xy + other.xy;
+    const float dx = other.x - x, dy = other.y - y, determinant = a * b - c * c;
+    const float apart = (b * dx * dx + a * dy * dy - 2 * c * dx * dy) / (4 * determinant);
+    const float alike = sqrtf(4 * root_determinant * other.root_determinant / determinant);
+    const float coefficient = alike * expf(-apart);
+    return coefficient > 0 ? 1 - sqrtf(fmaxf(1 - coefficient, 0)) : 0;
+  }
+
+  // `apart` is at least the squared distance over four times the trace, and -log(1 - q) is at
+  // most q / (1 - q).
+  GRAFT_HD bool may_overlap(const GaussianBox& other, float threshold) const {
+    const float dx = other.x - x, dy = other.y - y, q = (1 - threshold) * (1 - threshold);
+    return (dx * dx + dy * dy) * (1 - q) < 4.1f * q * (xx + yy + other.xx + other.yy);
+  }
+};
+
+// Whether a box falls to better ones that fell themselves.
+template <typename Box>
+inline constexpr bool kFallsToAny = std::is_same_v<Box, GaussianBox>;
+
 // A box with a NaN overlaps nothing.
 template <typename Box>
 GRAFT_HD bool overlaps(const Box& kept, const Box& box, float iou_threshold) {
-  if (kept.group != box.group) return false;
-  const float shared = kept.intersection(box);
-  return (shared > 0 ? shared / (kept.area() + box.area() - shared) : 0) > iou_threshold;
+  return kept.group == box.group && kept.overlap(box) > iou_threshold;
 }
 
 // Calls `body` with a value of the type of box.
 template <typename Body>
 Status with_box(BoxFormat format, Body&& body) {
+  if (format == BoxFormat::kGaussian) return body(GaussianBox{});
   return format == BoxFormat::kRotated ? body(RotatedBox{}) : body(UprightBox{});
 }
 

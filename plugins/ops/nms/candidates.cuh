@@ -70,7 +70,7 @@ class Coordinates {
   GRAFT_HD Coordinates(const Geometry& g, int image, const Candidate& candidate) {
     const int64_t first = g.boxes.offset(image / g.sharing, candidate.box, candidate.label, 0);
     for (int i = 0; i < 5; ++i) {
-      const bool present = i < 4 || g.format == BoxFormat::kRotated;
+      const bool present = i < 4 || is_rotated(g.format);
       values_[i] = present ? load<A>(g.boxes, first + i * g.boxes.stride[3]) : 0;
     }
     for (int i = 0; i < 2 && g.format == BoxFormat::kCenter; ++i) {

@@ -59,11 +59,12 @@ struct SuppressImage {
   GRAFT_HD void operator()(int64_t number) const {
     const int image = static_cast<int>(number);
     Key* keys = workspace.keys_of(g, image);
-    Box* kept = workspace.kept_of<Box>(g, image);
+    Box* rivals = workspace.kept_of<Box>(g, image);
+    if constexpr (kFallsToAny<Box>) rivals = workspace.visited_of(g, image);
     int* visits = workspace.class_visits_of(g, image);
     for (int i = 0; i < g.classes && g.max_class_candidates; ++i) visits[i] = 0;
 
-    int left = gather(image, keys), count = 0;
+    int left = gather(image, keys), count = 0, rival_count = 0;
     Heap heap(keys, left);
     if (g.max_candidates && left > g.max_candidates) left = g.max_candidates;
     for (int place = 0; place < g.max_detections; ++place) {
@@ -74,9 +75,11 @@ struct SuppressImage {
         if (g.max_class_candidates && ++visits[candidate.label] > g.max_class_candidates) continue;
         const Box box(g, image, candidate);
         int rival = 0;
-        while (rival < count && !overlaps(kept[rival], box, g.iou_threshold)) ++rival;
-        if (rival < count) continue;
-        kept[count++] = box;
+        while (rival < rival_count && !overlaps(rivals[rival], box, g.iou_threshold)) ++rival;
+        const bool stands = rival == rival_count;
+        if (stands || kFallsToAny<Box>) rivals[rival_count++] = box;
+        if (!stands) continue;
+        ++count;
         found = key;
       }
       write_result<double>(g, image, place, found);

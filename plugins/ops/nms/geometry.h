@@ -7,9 +7,12 @@ namespace trtgraft::nms {
 enum class BoxFormat {
   kCorners,     // x1, y1, x2, y2; an inverted box overlaps nothing
   kAnyCorners,  // the ends of either diagonal
-  kCenter,      // cx, cy, w, h; the results are corners
+  kCenter,      // cx, cy, w, h; the results are corners, and a negative size inverts them
   kRotated,     // cx, cy, w, h, radians
+  kGaussian,    // the same, overlapping as Gaussians; a box falls to any better one, kept or not
 };
+
+GRAFT_HD bool is_rotated(BoxFormat format) { return format >= BoxFormat::kRotated; }
 
 struct Settings {
   BoxFormat format;

@@ -16,8 +16,8 @@ constexpr int64_t kMaxScores = int64_t{1} << 30;
 
 Settings read_settings(AttributeReader& attributes) {
   Settings s;
-  s.format =
-      attributes.choice<BoxFormat>("box_format", {"corners", "any_corners", "center", "rotated"});
+  s.format = attributes.choice<BoxFormat>(
+      "box_format", {"corners", "any_corners", "center", "rotated", "gaussian"});
   s.score_threshold = static_cast<float>(attributes.real("score_threshold", 0));
   s.iou_threshold = static_cast<float>(attributes.real("iou_threshold", 0.5));
   s.extent_offset = attributes.flag("inclusive_corners");
@@ -29,8 +29,10 @@ Settings read_settings(AttributeReader& attributes) {
   s.best_class = attributes.flag("best_class");
   attributes.require(!std::isnan(s.score_threshold) && !std::isnan(s.iou_threshold),
                      "'score_threshold' and 'iou_threshold' must not be NaN");
-  attributes.require(s.extent_offset == 0 || s.format != BoxFormat::kRotated,
+  attributes.require(s.extent_offset == 0 || !is_rotated(s.format),
                      "'inclusive_corners' is for upright boxes");
+  attributes.require(s.max_class_candidates == 0 || s.format != BoxFormat::kGaussian,
+                     "'max_class_candidates' is not for Gaussian boxes");
   return s;
 }
 
@@ -61,7 +63,7 @@ class Nms final : public Operator {
     const Shape &scores = in[kScores], &boxes = in[kBoxes];
     GRAFT_REQUIRE(scores.rank == 3, "'scores' must be %s, not %s",
                   box_axis_ == 1 ? "[N, B, C]" : "[N, C, B]", scores.text().chars);
-    const int width = settings_.format == BoxFormat::kRotated ? 5 : 4;
+    const int width = is_rotated(settings_.format) ? 5 : 4;
     const bool per_class = boxes.rank == 4;
     const Extent sharing = floor_divide(scores[0], larger(boxes[0], 1));
     GRAFT_REQUIRE(

@@ -164,6 +164,7 @@ __global__ void __launch_bounds__(kThreads)
   Box* kept = g.most_kept() <= kNearKept ? near_kept : workspace.kept_of<Box>(g, image);
 
   int count = 0;
+  [[maybe_unused]] int seen = 0;
   for (Queue queue(g, workspace, shared); !queue.empty() && count < g.max_detections;) {
     const int size = queue.take();
     bool alive = threadIdx.x < size;
@@ -173,7 +174,16 @@ __global__ void __launch_bounds__(kThreads)
     if (g.max_class_candidates) {
       alive &= within_class_limit(g, workspace.class_visits_of(g, image), alive, candidate.label);
     }
-    alive = alive && !overlaps_any(kept, 0, count, box, g.iou_threshold);
+    if constexpr (kFallsToAny<Box>) {
+      Box* visited = workspace.visited_of(g, image);
+      if (alive) visited[seen + threadIdx.x] = box;
+      __syncthreads();
+      alive = alive && !overlaps_any(boxes, 0, threadIdx.x, box, g.iou_threshold) &&
+              !overlaps_any(visited, 0, seen, box, g.iou_threshold);
+      seen += size;
+    } else {
+      alive = alive && !overlaps_any(kept, 0, count, box, g.iou_threshold);
+    }
 
     unsigned rivals = 0;
     __syncwarp();

@@ -21,8 +21,10 @@ struct Workspace {
   int* best_labels;
   // most_candidates()
   Key* keys;
-  // most_kept() boxes of either kind.
+  // most_kept() boxes of any kind.
   RotatedBox* kept;
+  // most_candidates() if the boxes are Gaussian: all that were visited so far.
+  GaussianBox* visited;
   size_t bytes = 0;
 
   Workspace(const Geometry& g, void* memory) {
@@ -39,12 +41,17 @@ struct Workspace {
     take(best_labels, g.best_class ? g.box_count : 0);
     take(keys, g.most_candidates());
     take(kept, g.most_kept());
+    take(visited, g.format == BoxFormat::kGaussian ? g.most_candidates() : 0);
   }
 
   template <typename Box>
   GRAFT_HD Box* kept_of(const Geometry& g, int image) const {
     static_assert(sizeof(Box) <= sizeof(*kept));
     return reinterpret_cast<Box*>(kept + int64_t{image} * g.most_kept());
+  }
+
+  GRAFT_HD GaussianBox* visited_of(const Geometry& g, int image) const {
+    return visited + int64_t{image} * g.most_candidates();
   }
 
   GRAFT_HD Key* keys_of(const Geometry& g, int image) const {

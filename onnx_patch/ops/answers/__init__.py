@@ -1,0 +1,1 @@
+"""Boxes, key points, masks and maps, from the network's pixels to the frame's."""

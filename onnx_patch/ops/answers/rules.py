@@ -1,0 +1,1 @@
+"""No exporter writes this: only the passes for `--frame` add it."""

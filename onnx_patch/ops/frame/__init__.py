@@ -1,0 +1,1 @@
+"""A frame of bytes, fitted to a network's input."""

@@ -1,0 +1,104 @@
+"""Masks and labels at a frame's size: a pixel may differ only where the reference nearly ties."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import onnx
+
+from onnx_patch.ops.answers.spec import LABELS, MASKS, WORD_BITS
+from trtgraft.comparing.checks import Array, Check, as_real, excess_of, rms, unjudged
+from trtgraft.comparing.kinds.kind import Answers
+from trtgraft.comparing.tolerances import typical_magnitude
+from trtgraft.ops._call import call
+
+# Of more differing elements than this, an even sample is weighed.
+_MOST_WEIGHED = 1 << 17
+
+
+class Pixels:
+    """It reads the user's `model`, since the reference has these plugins taken apart."""
+
+    def __init__(
+        self, model: onnx.ModelProto, known: Collection[str], names: Sequence[str]
+    ) -> None:
+        self.nodes = {
+            node.output[0]: node
+            for node in model.graph.node
+            if node.op_type in (MASKS, LABELS) and node.output[0] in names
+            if all(name in known for name in node.input[:-1])
+        }
+        # The last input only carries the frame's size.
+        self.evidence = {name for node in self.nodes.values() for name in node.input[:-1]}
+
+    def judge(self, answers: Answers) -> dict[str, Check]:
+        names = [name for name in answers.names if name in self.nodes and answers.comparable(name)]
+        return {name: self._check(name, answers) for name in names}
+
+    def _check(self, name: str, answers: Answers) -> Check:
+        node, expected, actual = self.nodes[name], answers.reference[name], answers.actual[name]
+        operands = [as_real(answers.reference[each]) for each in node.input[:-1]]
+        if count := sum(int(np.count_nonzero(np.isnan(each))) for each in operands):
+            return unjudged(name, expected, count)
+        if node.op_type == LABELS:
+            count, gaps, values = _labels(operands, expected, actual)
+        else:
+            # The detections are judged on their own, and the masks must be theirs.
+            for place in (2, 3):
+                if node.input[place] in answers.actual and answers.comparable(node.input[place]):
+                    operands[place] = answers.actual[node.input[place]]
+            count, gaps, values = _masks(operands, actual)
+        if not count:
+            return Check(name, expected.shape, 0.0, "all pixels agree", bulk=0.0)
+        allowance = answers.tolerance.allowance(np.zeros(()), typical_magnitude(values))
+        excess = excess_of(gaps, allowance)
+        bulk = rms(excess) / answers.tolerance.spread
+        summary = f"{count} of its elements differ, at most {gaps.max():.3g} from a tie"
+        return Check(name, expected.shape, max(float(excess.max()), bulk), summary, bulk=bulk)
+
+
+def _differing(expected: Array, actual: Array) -> tuple[int, tuple[Array, ...]]:
+    found = np.flatnonzero(expected != actual)
+    return len(found), np.unravel_index(found[:: len(found) // _MOST_WEIGHED + 1], actual.shape)
+
+
+def _labels(operands: list[Array], expected: Array, actual: Array) -> tuple[int, Array, Array]:
+    scores, placement = operands
+    count, at = _differing(expected, actual)
+    if actual.min() < 0 or actual.max() >= scores.shape[1]:
+        return count, np.array([math.inf]), scores
+    best, chosen = (_blend(scores, placement, at[0], e[at], *at[1:]) for e in (expected, actual))
+    return count, np.abs(best - chosen), scores
+
+
+def _masks(operands: list[Array], actual: Array) -> tuple[int, Array, Array]:
+    prototypes, weights, boxes, indices, placement = (each.astype(np.float32) for each in operands)
+    indices = indices.astype(np.int32)
+    size = np.empty((0, *placement[2, ::-1].astype(int)), np.float32)
+    (expected,) = call(MASKS, [prototypes, weights, boxes, indices, placement, size], {})
+    count, at = _differing(expected, actual)
+    word, bit = np.nonzero((expected[at] ^ actual[at])[:, None] >> np.arange(WORD_BITS) & 1)
+    image, place, y, x = *(axis[word] for axis in at[:3]), at[3][word] * WORD_BITS + bit
+
+    filled = (indices >= 0) & (indices < weights.shape[2])
+    picked = np.take_along_axis(weights, np.where(filled, indices, 0)[:, None], 2)
+    sums = np.einsum("nck,nchw->nkhw", picked, prototypes, optimize=True)
+    left, top, right, bottom = boxes[image, place].T
+    inside = filled[image, place] & (left <= x) & (x < right) & (top <= y) & (y < bottom)
+    gaps = np.where(inside, np.abs(_blend(sums, placement, image, place, y, x)), math.inf)
+    return count, gaps, sums[filled]
+
+
+def _blend(maps: Array, placement: Array, image: Array, plane: Array, y: Array, x: Array) -> Array:
+    """The values of `maps`, [N, C, h, w], at some pixels of the frame."""
+
+    def taps(pixels: Array, axis: int) -> list[tuple[Array, Array]]:
+        (lead, resized, source, size), cells = placement[:, axis], maps.shape[3 - axis]
+        start, span = lead * cells / size, resized * cells / size
+        first, last = max(math.floor(start), 0), min(math.ceil(start + span), cells) - 1
+        position = np.clip((pixels + 0.5) * span / source + start - 0.5, first, last)
+        low = position.astype(int)
+        return [(low, 1 - position + low), (np.minimum(low + 1, last), position - low)]
+
+    terms = [maps[image, plane, i, j] * a * b for i, a in taps(y, 1) for j, b in taps(x, 0)]
+    return np.asarray(sum(terms))
