@@ -80,7 +80,8 @@ def test_resnet_gives_what_timm_gives():
 
 def test_detr_gives_what_transformers_gives():
     transformers = pytest.importorskip("transformers")
-    photo = Image.open(photograph())
+    # Wide, so that every Pillow resizes it across first: one level moves DETR's weaker scores.
+    photo = Image.open(photograph("zidane.jpg"))
     processor = transformers.DetrImageProcessorPil(size={"height": 480, "width": 640})
     with torch.no_grad():
         raw = network("detr")(processor(photo, return_tensors="pt")["pixel_values"])
@@ -88,7 +89,7 @@ def test_detr_gives_what_transformers_gives():
     options = {"frame": "rgb:1920x1080", "nms": "detr,score=0.5", **IMAGENET}
     found = on_cpu(pretrained("detr"), {"frame": np.array(photo)[None]}, **options)
     order = expected["scores"].argsort(descending=True)
-    assert found["num_dets"].item() == len(order) > 3
+    assert found["num_dets"].item() == len(order) > 2
     boxes = expected["boxes"][order].numpy().clip(0, photo.size * 2)
     assert found["det_classes"][0, : len(order)].tolist() == expected["labels"][order].tolist()
     np.testing.assert_allclose(found["det_boxes"][0, : len(order)], boxes, atol=0.1)

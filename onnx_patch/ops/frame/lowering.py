@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_patch.graph.expressions import Expression, concat
+from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.ir import FLOAT32, FLOAT64, INT32, INT64
 from onnx_patch.ops.frame.spec import FRAME
 from onnx_patch.plugin.lowering import Lowering, PluginCall
@@ -138,9 +138,10 @@ def frame(call: PluginCall) -> list[Expression]:
         colours = colours.only_where(shown, call.get("fill"))
     starts = colours.constant(256 * np.arange(channels).reshape(1, -1, 1, 1))
     picture = levels.reshape(-1).op("Gather", (colours + starts).cast(INT64), axis=0)
-    rows = [(x.lead, y.lead), (x.resized, y.resized), (x.source, y.source), (x.size, y.size)]
-    placement = concat([height.vector(row) for row in rows], 0).cast(FLOAT32).reshape(4, 2)
-    return [picture, placement]
+    placement = y.lead.vector(
+        [x.lead, y.lead, x.resized, y.resized, x.source, y.source, x.size, y.size]
+    )
+    return [picture, placement.cast(FLOAT32).reshape(4, 2)]
 
 
 # Before 12, Max and Min take no integers.

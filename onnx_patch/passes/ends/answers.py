@@ -156,7 +156,7 @@ def _is_map(frame: Frame, tensor: Tensor) -> bool:
     shape, (height, width) = tensor.shape or (), frame.node.attrs["size"]
     if len(shape) not in (3, 4) or tensor.name.startswith("det_"):
         return False
-    h, w = shape[-2:]
+    h, w = tensor.shape[-2:]
     if not isinstance(h, int) or not isinstance(w, int):
         return False
     return min(h, w) > 1 and bool(abs(h * width - w * height) <= height + width)

@@ -220,7 +220,7 @@ Status fit(const Call& call, const Geometry& g, bool tuned) {
 
 bool has_packed_pixels(const Tensor& picture) {
   return size_of(picture.type) == 2 && picture.is_channels_last() && picture.pixel_stride() == 8 &&
-         picture.is_aligned(16);
+         picture.shape[1] + picture.channel_padding == 8 && picture.is_aligned(16);
 }
 
 size_t workspace_size(int64_t images, const Axis& y, const Axis& x) {

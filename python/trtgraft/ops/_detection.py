@@ -23,7 +23,7 @@ def nms(
     iou_threshold: float = 0.5,
     score_threshold: float = 0.0,
     max_detections: int = 100,
-    box_format: Literal["corners", "any_corners", "center", "rotated"] = "corners",
+    box_format: Literal["corners", "any_corners", "center", "rotated", "gaussian"] = "corners",
     class_agnostic: bool = False,
     best_class: bool = False,
     stream: Any = None,
