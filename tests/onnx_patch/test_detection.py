@@ -1,13 +1,17 @@
 """The spellings of NMS and RoiAlign: the plugins' CPU path against ONNX Runtime."""
 
+import math
+
 import numpy as np
 import pytest
 
 import onnx_patch
 import trtgraft
+from onnx_patch.catalogue import import_graph
+from onnx_patch.graph.dims import is_static
 from tests.onnx_patch.helpers import assert_close, one_node, only_entry, patch_all, run_lowered
 from tests.support import detection_models as models
-from tests.support.onnx_models import op_types, run_onnxruntime
+from tests.support.onnx_models import noise, op_types, run_onnxruntime
 from trtgraft.runtime.interpreter import reference_model
 
 STANDARD = models.STANDARD_NMS | models.STANDARD_ROI_ALIGN
@@ -25,6 +29,21 @@ def test_standard_nodes_keep_their_meaning(name):
     assert not {"NonMaxSuppression", "RoiAlign"} & set(op_types(patched))
     assert_close(on_cpu(patched, feeds), run_onnxruntime(model, feeds))
     assert op_types(onnx_patch.lower(model, target="tensorrt")) == op_types(model)
+
+
+def test_centres_with_negative_sizes_overlap_as_in_onnx_runtime():
+    boxes, scores = noise(2, 60, 4), np.abs(noise(2, 60, 2))
+    model, feeds = models.standard_nms(boxes, scores, (60, 0.1), center_point_box=1)
+    assert_close(on_cpu(patch_all(model), feeds), run_onnxruntime(model, feeds))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_many_classes_need_no_tensor_of_their_square(dynamic):
+    model, feeds = models.standard_nms(noise(8, 3, 4), noise(8, 3, 1203), dynamic=dynamic)
+    patched = patch_all(model)
+    assert_close(on_cpu(patched, feeds), run_onnxruntime(model, feeds))
+    shapes = [t.shape for node in import_graph(patched).nodes() for t in node.outputs]
+    assert max(math.prod(shape) for shape in shapes if is_static(shape)) < 8 * 1203 * 300
 
 
 @pytest.mark.parametrize("name", models.LOWERABLE)
