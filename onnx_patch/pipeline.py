@@ -15,7 +15,7 @@ from onnx_patch.graph.exporting import export_model
 from onnx_patch.graph.ir import DType
 from onnx_patch.graph.profile import Profile
 from onnx_patch.passes import barriers, constants, lower, plugins, precision, workarounds
-from onnx_patch.passes.ends import nms, outputs
+from onnx_patch.passes.ends import answers, frame, nms, outputs
 from onnx_patch.passes.int8 import halves, placing, restoring
 from onnx_patch.passes.optimise import branches, decoders, picked_rows, token_layers
 from onnx_patch.report import Entry, Obstacle, Report
@@ -50,7 +50,9 @@ class Pass(NamedTuple):
 
 PASSES = (
     Pass(Stage.ENDS, "outputs", outputs.cut),
+    Pass(Stage.ENDS, "frame", frame.prepend),
     Pass(Stage.ENDS, "append_nms", nms.append),
+    Pass(Stage.ENDS, "answers", answers.enlarge_maps),
     Pass(Stage.QUANTISE, "int8", restoring.restore),
     Pass(Stage.QUANTISE, "int8", placing.place),
     Pass(Stage.NORMALISE, _WORKAROUND, workarounds.before_matching),
@@ -101,6 +103,7 @@ def run(
 def rewrite(
     model: onnx.ModelProto, target: Target, profile: Profile | None, until: Stage
 ) -> tuple[Graph, Report]:
+    profile = frame.with_fixed_pictures(model, target.options, profile or {})
     # A model with new ends alone is what the reference runs, so it shares no fault in folding.
     graph = import_graph(model, fold=until > Stage.ENDS, profile=profile)
     graph.capability = target.capability

@@ -25,6 +25,8 @@ class Role(Enum):
     INT32 = "int32"
     SHAPE_ONLY = "shape_only"
     """Only its dimensions are read."""
+    BYTES = "bytes"
+    """0 to 255, in float32 or float16 whatever the data's type."""
 
 
 class Presence(Enum):
@@ -105,11 +107,20 @@ class Numbers:
         checks.numbers(attributes[name], name, _length(attributes[name]))
 
 
+@dataclass(frozen=True)
+class Text:
+    default: str = ""
+
+    def check(self, attributes: Attributes, name: str) -> None:
+        if not isinstance(attributes[name], str):
+            raise ModelError(f"{name} is not text")
+
+
 def _length(value: object) -> int:
     return len(value) if isinstance(value, list | tuple) else 1
 
 
-Attribute: TypeAlias = Choice | Integer | Integers | Number | Numbers
+Attribute: TypeAlias = Choice | Integer | Integers | Number | Numbers | Text
 
 FLAG = Integer(0, most=1)
 ACTIVATION: dict[str, Attribute] = {

@@ -22,6 +22,7 @@ enum class Element {
   kFloat32,
   kInt32,
   kShapeOnly,  // any type: only the dimensions are read
+  kBytes,      // 0 to 255 in float32 or float16, or outside TensorRT in uint8
 };
 
 // What TensorRT may choose. Through the C interface a tensor can have any strides.

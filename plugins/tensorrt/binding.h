@@ -125,6 +125,8 @@ bool supports_type(const Signature& signature, const Port& port,
     }
     case Element::kInt32:
       return desc.type == DataType::kINT32;
+    case Element::kBytes:
+      return desc.type == DataType::kFLOAT || desc.type == DataType::kHALF;
     case Element::kShapeOnly: {
       // One type for an empty carrier, or the builder would time every plugin twice.
       const bool carrier = desc.dims.nbDims > 0 && desc.dims.d[0] == 0;

@@ -48,6 +48,50 @@ def nms(w):
     w.output(count, *integers, dtype=np.int32).output(kept, dtype=np.float32).output(best)
 
 
+def placement(w):
+    return w.constant([[1, 2], [10, 6], [20, 12], [12, 10]], np.float32)
+
+
+@case
+def frame(w):
+    given = w.input("frame", ("n", "h", "w", 3), dtype=np.float32, spread=60, centre=128)
+    settings = {"order": "bgr", "fit": "letterbox", "filter": "pil-bilinear", "size": [8, 7]}
+    picture, placed = w.plugin("GraftFrame", w.weight(1, 3, 1, 256), given, outputs=2, **settings)
+    w.output(picture).output(placed, dtype=np.float32)
+
+
+def picks(w):
+    """Indices [n, h] from -1 to 1."""
+    return w.node("Cast", w.node("Sign", w.input("picks", ("n", "h"), dtype=np.float32)), to=6)
+
+
+@case
+def frame_points(w):
+    values = w.input("values", ("n", 6, "w"), dtype=np.float32, spread=9)
+    points = w.plugin("GraftFramePoints", values, picks(w), placement(w), kind="keypoints")
+    w.output(points, dtype=np.float32)
+
+
+@case
+def frame_masks(w):
+    x, weights = w.input("x", IMAGE), w.input("weights", ("n", 5, "w"))
+    boxes = w.input("boxes", ("n", "h", 4), dtype=np.float32, spread=9, centre=9)
+    inputs = (x, weights, boxes, picks(w), placement(w), w.carrier(x, times=2))
+    w.output(w.plugin("GraftFrameMasks", *inputs), dtype=np.int32)
+
+
+@case
+def frame_map(w):
+    x = w.input("x", IMAGE)
+    return w.plugin("GraftFrameMap", x, placement(w), w.carrier(x, times=2))
+
+
+@case
+def frame_labels(w):
+    x = w.input("x", IMAGE)
+    w.output(w.plugin("GraftFrameLabels", x, placement(w), w.carrier(x, times=2)), dtype=np.int32)
+
+
 @case
 def group_norm(w):
     x, addend = (w.input(name, ("n", 6, "h", "w")) for name in ("x", "addend"))

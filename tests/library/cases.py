@@ -82,6 +82,17 @@ CASES = {
         [(2, 9, 3), (2, 9, 4)],
         (1,),
     ),
+    "GraftFrame": Case(
+        {"bgr": 1, "fit": "letterbox", "filter": "pil-bicubic", "size": [8, 7], "job": "{}"},
+        [(1, 3, 1, 256), (2, 9, 10, 3)],
+        (1,),
+    ),
+    "GraftFramePoints": Case({"kind": "keypoints"}, [(2, 6, 9), (2, 5), (4, 2)], (0, 2), (1,)),
+    "GraftFrameMasks": Case(
+        {}, [IMAGE, (2, 12, 9), (2, 5, 4), (2, 5), (4, 2), (0, 13, 37)], (2, 4, 5), (3,)
+    ),
+    "GraftFrameMap": Case({}, [IMAGE, (4, 2), (0, 13, 7)], (1, 2)),
+    "GraftFrameLabels": Case({}, [IMAGE, (4, 2), (0, 13, 7)], (1, 2)),
     "GraftRoiAlign": Case(
         {"output_size": [3, 2], "scales": [4.0, 2.0], "finest_scale": 0.25},
         [IMAGE, (17, 5), (2, 12, 4, 5)],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_patch.catalogue import LOWERINGS, import_graph
-from onnx_patch.plugin.spec import SPECS, Choice, Integer, Integers
+from onnx_patch.plugin.spec import SPECS, Choice, Integer, Integers, Text
 from tests.library.cases import CASES
 from tests.onnx_patch.helpers import one_node
 from tests.support.library import describe, operator_names
@@ -20,6 +20,8 @@ def described(name):
 
 def as_described(name, attribute):
     description = {"name": name, "kind": "reals", "default": [], "low": 0, "high": 0, "choices": []}
+    if isinstance(attribute, Text):
+        return description | {"kind": "text"}
     if isinstance(attribute, Choice):
         return description | {"kind": "text", "choices": list(attribute.options)}
     description["default"] = np.atleast_1d(attribute.default).tolist()

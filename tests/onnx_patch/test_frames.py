@@ -123,7 +123,7 @@ def spoilt(job):
 def test_wrong_masks_and_boxes_fail():
     right, failures = spoilt("segment")
     masks, stray = right["det_masks"], right["det_masks"].copy()
-    stray[0, -1, 0, 0] = 1
+    stray[0, 0, 0, 0] = 1
     assert failures(right) == []
     for wrong in (masks * 0, np.roll(masks, 2, 2), np.roll(masks, 1, 1), masks.byteswap(), stray):
         assert failures(right | {"det_masks": wrong}) == ["det_masks"]

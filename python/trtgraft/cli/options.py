@@ -89,8 +89,9 @@ _GROUPS = {
         Flag(
             "--nms LAYOUT",
             str,
-            "End a detector in NMS. Its outputs' layout is auto, yolov8, yolov8-obb, yolov5, "
-            "corners or centers. Settings may follow, as in auto,score=0.25,iou=0.45,max=100.",
+            "End a detector in detections. Its outputs' layout is auto, yolov8, yolov8-obb, "
+            "yolov5, corners, centers, final, final-obb, final-detr, detr or detr-sigmoid. "
+            "Settings may follow, as in auto,score=0.25,iou=0.45,max=100.",
         ),
     ),
     "Pictures": (

@@ -17,6 +17,7 @@ from onnx_patch.ops.nms.spec import NMS
 from trtgraft.comparing.adapting import producers_of
 from trtgraft.comparing.checks import Array, Check, as_real, excess_of
 from trtgraft.comparing.kinds.kind import Answers, Judge
+from trtgraft.comparing.kinds.pixels import Pixels
 from trtgraft.comparing.kinds.suppression import CLASS, INDEX, SCORE, Candidates
 from trtgraft.comparing.parts import Part
 from trtgraft.comparing.tolerances import Tolerance, typical_magnitude
@@ -34,6 +35,8 @@ class Detections:
     def __init__(
         self, model: onnx.ModelProto, known: Collection[str], names: Sequence[str]
     ) -> None:
+        self._pixels = Pixels(model, known, names)
+        names = [name for name in names if name not in self._pixels.nodes]
         self._nodes: list[_Node] = []
         if any(node.op_type in _FIXED_SIZE for node in model.graph.node):
             patched = onnx_patch.patch(model, "required").model
@@ -48,13 +51,14 @@ class Detections:
                     self._nodes.append(
                         _Node(patched, node, members, given.intersection(known) - later)
                     )
-        self.evidence = {name for node in self._nodes for name in node.evidence}
+        self.evidence = self._pixels.evidence.union(*(node.evidence for node in self._nodes))
 
     def judge(self, answers: Answers, rest: Judge) -> dict[str, Check]:
         checks: dict[str, Check] = {}
         for node in self._nodes:
             found, answers = node.judge(answers, rest)
             checks |= found
+        checks |= self._pixels.judge(answers)
         return checks | rest(answers.without(checks))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -32,8 +33,31 @@ class Pixels:
         self.evidence = {name for node in self.nodes.values() for name in node.input[:-1]}
 
     def judge(self, answers: Answers) -> dict[str, Check]:
-        names = [name for name in answers.names if name in self.nodes and answers.comparable(name)]
-        return {name: self._check(name, answers) for name in names}
+        checks = {}
+        for name in self.nodes.keys() & answers.names & answers.actual.keys():
+            is_masks = self.nodes[name].op_type == MASKS
+            given = self._with_all_places(name, answers) if is_masks else answers
+            if not given.comparable(name):
+                continue
+            checks[name] = self._check(name, given)
+            # Masks are judged with the plugin's CPU path, which must not vouch for its own faults.
+            if is_masks and checks[name]:
+                own = self._check(name, replace(answers, actual=answers.reference))
+                checks[name] = checks[name] if own else own
+        return checks
+
+    def _with_all_places(self, name: str, answers: Answers) -> Answers:
+        """Only filled places have a mask, and a session may leave out the others."""
+        expected, found = answers.reference[name], answers.actual[name]
+        indices = self.nodes[name].input[3]
+        is_given = indices in answers.actual and answers.comparable(indices)
+        filled = (answers.actual if is_given else answers.reference)[indices] >= 0
+        count = found.shape[1] if found.ndim == expected.ndim else 0
+        if found.shape != expected[:, :count].shape or filled[:, count:].any():
+            return answers
+        masks = np.zeros(expected.shape, expected.dtype)
+        masks[filled] = found[filled[:, :count]]
+        return replace(answers, actual={**answers.actual, name: masks})
 
     def _check(self, name: str, answers: Answers) -> Check:
         node, expected, actual = self.nodes[name], answers.reference[name], answers.actual[name]

@@ -35,7 +35,7 @@ class Candidates:
         if self._settings["box_format"] == "center":
             centers, halves = boxes[..., :2], boxes[..., 2:] / 2
             boxes = np.concatenate([centers - halves, centers + halves], -1)
-            self._settings["box_format"] = "any_corners"
+            self._settings["box_format"] = "corners"
         self._boxes = np.broadcast_to(boxes, (*scores.shape, boxes.shape[-1]))
 
     def numbers(self, indices: Array, classes: Array) -> list[int]:
