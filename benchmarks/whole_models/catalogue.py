@@ -56,6 +56,17 @@ MODELS = {
     ),
     "yolo": Model("YOLO style backbone and neck", (1, 3, 640, 640), (1, 3, 160, 192)),
     "unet_int8": Model("U-Net in int8 (Q/DQ)", (1, 3, 512, 512), (1, 3, 64, 96)),
+    "swinir": Model("SwinIR x4, 6 blocks", (1, 3, 256, 256), (1, 3, 16, 24)),
+    "hat": Model("HAT x4, 4 blocks", (1, 3, 256, 256), (1, 3, 32, 32)),
+    "sam": Model("SAM's encoder, 3 blocks", (1, 3, 1024, 1024), (1, 3, 256, 256)),
+    "sam2": Model("SAM 2's encoder, tiny", (1, 3, 1024, 1024), (1, 3, 128, 128)),
+    "nafnet": Model("NAFNet, 14 blocks", (1, 3, 1024, 1024), (1, 3, 24, 40)),
+    "convnext": Model("ConvNeXt-T", (8, 3, 224, 224), (2, 3, 64, 96)),
+    "esrgan": Model("ESRGAN x4, 6 blocks", (1, 3, 512, 512), (1, 3, 12, 16)),
+    "efficientnet": Model("EfficientNet-B0", (32, 3, 224, 224), (2, 3, 96, 128)),
+    "vit": Model("ViT-B/16", (32, 3, 224, 224), (2, 3, 64, 64)),
+    "vae": Model("Stable Diffusion's VAE decoder", (1, 4, 64, 64), (1, 4, 8, 12)),
+    "resnet50": Model("ResNet-50", (32, 3, 224, 224), (2, 3, 96, 128)),
 }
 
 

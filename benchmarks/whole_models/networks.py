@@ -272,3 +272,116 @@ def unet_int8(small: bool) -> Network:
     model = UNet((16, 32, 64)) if small else UNet()
     randomise(model)
     return Network(model)
+
+
+def _upscaler(kind: Any, small: bool, blocks: int, window: int) -> Network:
+    # Heads of 30 channels in both.
+    heads, blocks, scale = (2, 2, 2) if small else (6, blocks, 4)
+    sizes = {"embed_dim": 30 * heads, "depths": [blocks], "num_heads": [heads], "mlp_ratio": 2}
+    model = kind(window_size=window, upscale=scale, upsampler="pixelshuffle", **sizes)
+    randomise(model)
+    return Network(model)
+
+
+def swinir(small: bool) -> Network:
+    # spandrel and diffusers take seconds to import, and few models need them.
+    from spandrel.architectures.SwinIR import SwinIR
+
+    return _upscaler(SwinIR, small, blocks=6, window=8)
+
+
+def hat(small: bool) -> Network:
+    from spandrel.architectures.HAT import HAT
+
+    return _upscaler(HAT, small, blocks=4, window=16)
+
+
+def sam(small: bool) -> Network:
+    sizes = {"image_size": 256, "hidden_size": 64, "num_attention_heads": 1, "output_channels": 32}
+    blocks = 2 if small else 3
+    config = hf.SamVisionConfig(
+        num_hidden_layers=blocks,
+        global_attn_indexes=[blocks - 1],
+        initializer_range=0.02,
+        **(sizes if small else {}),
+    )
+    return Network(hf.SamVisionModel(config), _fields("last_hidden_state"))
+
+
+def sam2(small: bool) -> Network:
+    sizes = {}
+    if small:
+        widths = [96, 192, 192]
+        backbone = hf.Sam2HieraDetConfig(
+            blocks_per_stage=[1, 1, 3],
+            embed_dim_per_stage=widths,
+            num_attention_heads_per_stage=[1, 2, 2],
+            window_size_per_stage=[8, 4, 14],
+            global_attention_blocks=[4],
+            num_query_pool_stages=1,
+            mlp_ratio=1.0,
+        )
+        sizes = {
+            "backbone_config": backbone,
+            "backbone_channel_list": widths[::-1],
+            "fpn_hidden_size": 32,
+            "fpn_top_down_levels": [0],
+        }
+    model = hf.Sam2VisionModel(hf.Sam2VisionConfig(**sizes))
+    return Network(model, lambda model, image: tuple(model(pixel_values=image).fpn_hidden_states))
+
+
+def nafnet(small: bool) -> Network:
+    from spandrel.architectures.NAFNet import NAFNet
+
+    width, levels, blocks = (16, 1, 1) if small else (32, 4, 2)
+    model = NAFNet(
+        width=width,
+        enc_blk_nums=[blocks] * levels,
+        middle_blk_num=blocks,
+        dec_blk_nums=[1] * levels,
+    )
+    # The branches' scales start at zero.
+    for name, weight in model.named_parameters():
+        if name.endswith(("beta", "gamma")):
+            nn.init.uniform_(weight, 0.5, 1.0)
+    return Network(model)
+
+
+def convnext(small: bool) -> Network:
+    sizes = {"depths": (2, 1, 1, 1), "dims": _SMALL_WIDTHS} if small else {}
+    model = timm.create_model("convnext_tiny", ls_init_value=0.3, **sizes)
+    randomise(model)
+    return Network(model)
+
+
+def esrgan(small: bool) -> Network:
+    from spandrel.architectures.ESRGAN import ESRGAN
+
+    model = ESRGAN(num_filters=16, num_blocks=1) if small else ESRGAN(num_blocks=6)
+    randomise(model)
+    return Network(model)
+
+
+def efficientnet(small: bool) -> Network:
+    name, classes = ("tinynet_e", 16) if small else ("efficientnet_b0", 1000)
+    return Network(timm.create_model(name, num_classes=classes))
+
+
+def vit(small: bool) -> Network:
+    sizes = {"img_size": 64, "embed_dim": 64, "depth": 2, "num_heads": 1} if small else {}
+    model = timm.create_model("vit_base_patch16_224", **sizes)
+    randomise(model)
+    return Network(model)
+
+
+def vae(small: bool) -> Network:
+    from diffusers.models.autoencoders.vae import Decoder
+
+    widths, layers = ((32, 64), 0) if small else ((128, 256, 512, 512), 2)
+    return Network(Decoder(4, 3, ("UpDecoderBlock2D",) * len(widths), widths, layers))
+
+
+def resnet50(small: bool) -> Network:
+    sizes = {"layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16)} if small else {}
+    return Network(timm.create_model("resnet50", **sizes))

@@ -69,7 +69,7 @@ def test_compare_passes_on_the_cpu(name):
 def test_builds_with_its_plugins(in_rtx, name):  # noqa: F811
     profile = MODELS[name].profile(inputs_of(name))
     plan = in_rtx(plan_of, shrunken(name), plugins="all", precision="fp16", **profile)
-    assert b"Graft" in plan
+    assert (b"Graft" in plan) == (name != "vit")
 
 
 @pytest.mark.parametrize("name", FLOORS)
