@@ -3,6 +3,7 @@
     python -m benchmarks.models export    ONNX files, inputs and outputs; needs PyTorch
     python -m benchmarks.models build     engines, and their comparisons; needs TensorRT
     python -m benchmarks.models time      one model at a time, its engines taking turns
+    python -m benchmarks.models peer      the same models under torch.compile; needs PyTorch
     python -m benchmarks.models report    a Markdown table, from the results of one or more runs
 
 The stages share a folder, and each skips what it has already done there. A model's engines are
@@ -17,7 +18,7 @@ from pathlib import Path
 from benchmarks.whole_models import figures
 from benchmarks.whole_models.catalogue import MODELS
 from benchmarks.whole_models.jobs import Job, run_chains
-from benchmarks.whole_models.records import BASELINE, FLOOR, Entry
+from benchmarks.whole_models.records import BASELINE, FLOOR, PEER, Entry
 
 
 def _entries(arguments: argparse.Namespace, model: str) -> list[Entry]:
@@ -82,6 +83,18 @@ def time(arguments: argparse.Namespace) -> bool:
     return run_chains([chain], 1, arguments.limit)
 
 
+def peer(arguments: argparse.Namespace) -> bool:
+    from benchmarks.whole_models import compiling
+
+    entries = (Entry(m, PEER, arguments.folder, arguments.results[-1]) for m in arguments.models)
+    chain = [
+        Job(f"compile {entry.model}", partial(compiling.measure, entry, arguments.small))
+        for entry in entries
+        if arguments.again or "milliseconds" not in entry.read()
+    ]
+    return run_chains([chain], 1, arguments.limit)
+
+
 def report(arguments: argparse.Namespace) -> bool:
     results = figures.load(arguments.results)
     results = {model: results[model] for model in arguments.models if model in results}
@@ -92,7 +105,7 @@ def report(arguments: argparse.Namespace) -> bool:
 
 
 def main(words: list[str] | None = None) -> int:
-    stages = {stage.__name__: stage for stage in (export, build, time, report)}
+    stages = {stage.__name__: stage for stage in (export, build, time, peer, report)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -28,7 +28,7 @@ def measure(entry: Entry, small: bool) -> None:
     compiled = torch.compile(network, mode="reduce-overhead")
 
     def milliseconds(runs: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         start.record()
         for _ in range(runs):
             compiled(*inputs)

@@ -44,6 +44,7 @@ def build(
             inputs=feeds,
             repair_seconds=repair_seconds,
             plugins=policy,
+            tune=False,
             keep=keep,
             precision="fp16",
             optimization_level=level,

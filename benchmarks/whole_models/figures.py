@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks.whole_models.catalogue import MODELS
-from benchmarks.whole_models.records import BASELINE, FLOOR, Record
+from benchmarks.whole_models.records import BASELINE, FLOOR, PEER, Record
 
 # Each model's records, by variant.
 Results = dict[str, dict[str, Record]]
@@ -21,6 +21,7 @@ _COLUMNS = (
     "trtgraft",
     "Speed-up",
     "Floor",
+    "torch.compile",
     "Memory, MiB",
     "Layers",
     "Error",
@@ -44,7 +45,7 @@ def table(results: Results) -> str:
     """Markdown: a row for each variant with plugins, then what the rows have no room for."""
     rows = [_COLUMNS, ("---", "---", *["---:"] * (len(_COLUMNS) - 3), "---")]
     for model, variants in results.items():
-        grafted = [variant for variant in variants if variant not in (BASELINE, FLOOR)]
+        grafted = [variant for variant in variants if variant not in (BASELINE, FLOOR, PEER)]
         rows += [_row(model, variants, variant) for variant in grafted or ["auto"]]
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", *_notes(results)])
 
@@ -70,12 +71,13 @@ def _row(model: str, variants: dict[str, Record], variant: str) -> tuple[str, ..
     levels = [record["level"] for record in (alone, grafted) if record]
     return (
         MODELS[model].title + ("" if variant == "auto" else f", `{variant}`"),
-        "x".join(map(str, (grafted or alone or floor)["shape"])),
+        "x".join(map(str, next(iter(variants.values()))["shape"])),
         " / ".join("default" if level is None else str(level) for level in dict.fromkeys(levels)),
         _latency(alone),
         _latency(grafted),
         ratio,
         _latency(floor),
+        _latency(variants.get(PEER, {})),
         pair(lambda record: f"{record['device_memory'] / _MIB:.0f}"),
         pair(lambda record: str(len(record["layers"]))),
         pair(lambda record: f"{record['error']:.2%}"),

@@ -10,6 +10,7 @@ from onnx_patch import atomic_write
 
 BASELINE = "none"
 FLOOR = "floor"
+PEER = "torch_compile"
 
 Record = dict[str, Any]
 
