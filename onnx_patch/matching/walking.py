@@ -1,14 +1,14 @@
-"""Steps backwards through a graph, for the recognisers."""
+"""Steps through a graph, for the recognisers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from onnx_patch.graph.dims import Dim, is_static
 from onnx_patch.graph.editing import Graph
-from onnx_patch.graph.ir import RESHAPES, Node, Tensor
+from onnx_patch.graph.ir import FLOAT32, RESHAPES, Array, Node, Tensor
 from onnx_patch.matching.constants import constant_value
 from onnx_patch.matching.validity import is_well_formed
 from onnx_patch.plugin.spellings import as_plugin
@@ -17,6 +17,20 @@ from onnx_patch.plugin.spellings import as_plugin
 def written_by(graph: Graph, tensor: Tensor, *op_types: str) -> Node | None:
     node = graph.producer(tensor)
     return node if node and node.is_op(*op_types) and is_well_formed(graph, node) else None
+
+
+def readers(graph: Graph, tensor: Tensor) -> list[Node]:
+    """The nodes that read its values, and not only its shape."""
+    return [node for node in graph.consumers(tensor) if not node.is_op("Shape")]
+
+
+def only_read_by(graph: Graph, tensor: Tensor, nodes: Collection[Node]) -> bool:
+    return not graph.is_output(tensor) and all(node in nodes for node in readers(graph, tensor))
+
+
+def sole_reader(graph: Graph, tensor: Tensor) -> Node | None:
+    nodes = readers(graph, tensor)
+    return nodes[0] if len(nodes) == 1 and not graph.is_output(tensor) else None
 
 
 def views(graph: Graph, tensor: Tensor) -> list[Tensor]:
@@ -40,6 +54,26 @@ def scalar(graph: Graph, tensor: Tensor | None) -> float | None:
         return None
     values = constant_value(graph, tensor)
     return None if values is None else float(np.asarray(values, np.float64).item())
+
+
+def along_axis(graph: Graph, tensor: Tensor, like: Tensor, axis: int) -> Array | None:
+    """In float32, the values of a constant that varies along no other axis of `like`."""
+    if tensor.dtype != like.dtype or tensor.shape is None or like.shape is None:
+        return None
+    shape = [1] * (len(like.shape) - len(tensor.shape)) + list(tensor.shape)
+    fits = len(shape) == len(like.shape) and shape.pop(axis) in (1, like.shape[axis])
+    values = constant_value(graph, tensor) if fits and all(dim == 1 for dim in shape) else None
+    return None if values is None else values.astype(FLOAT32).ravel()
+
+
+def reduced_axes(graph: Graph, node: Node) -> list[int]:
+    """The axes that a reduction names, in order. Empty if it names none, or they are not known."""
+    axes, rank = (
+        node.attrs.get("axes", graph.integers(node.input(1))),
+        len(node.inputs[0].shape or ()),
+    )
+    is_valid = isinstance(axes, Sequence) and all(axis in range(-rank, rank) for axis in axes)
+    return sorted(axis % rank for axis in axes) if is_valid else []
 
 
 def has_shape(tensor: Tensor, shape: Sequence[Dim]) -> bool:

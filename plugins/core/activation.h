@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "core/attributes.h"
 #include "core/tensor.h"
 
@@ -23,5 +25,18 @@ struct Activation {
     return kind == Kind::kRelu ? A(0) : value * alpha;
   }
 };
+
+template <typename A>
+GRAFT_HD A times_sigmoid(A value, A of) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(A) == sizeof(float)) {
+    // __expf() spends three more instructions on results that the sum would drop.
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(of * float(-M_LOG2E)));
+    return __fdividef(value, 1 + power);
+  }
+#endif
+  return value / (1 + std::exp(-of));
+}
 
 }  // namespace trtgraft

@@ -24,17 +24,25 @@ SHAPES = [
     ((2, 8, 3, 5, 8), 1),
     ((2, 6, 4200), 3),
     ((450, 16, 2, 4), 2),
+    ((2, 320, 9, 15), 1),
 ]
 INNER = {"none": lambda x: x, "relu": functional.relu, "silu": functional.silu}
 
 
 def case(shape, groups, dtype, inner="none", adds=False, mean=0.0):
+    """With no groups, the norm is over each pixel's channels."""
     generator = torch.Generator().manual_seed(0)
     x, addend = torch.randn(2, *shape, generator=generator)
     scale, bias, offsets = torch.randn(3, shape[1], generator=generator)
     x, addend = (x.movedim(1, -1) + offsets + mean).movedim(-1, 1).to(dtype), addend.to(dtype)
-    normal = functional.group_norm(x.double(), groups, scale.double(), bias.double(), 1e-3)
-    attributes = {"groups": groups, "epsilon": 1e-3, "inner_activation": inner}
+    attributes = {"epsilon": 1e-3, "inner_activation": inner}
+    settings = scale.double(), bias.double(), 1e-3
+    if groups:
+        normal = functional.group_norm(x.double(), groups, *settings)
+    else:
+        last = x.double().movedim(1, -1)
+        normal = functional.layer_norm(last, shape[1:2], *settings).movedim(-1, 1)
+    attributes |= {"groups": groups} if groups else {"per_pixel": 1}
     if not adds:
         return [x, scale, bias], attributes, INNER[inner](normal)
     attributes |= {"activation": "leaky_relu", "alpha": 0.5, "optional_inputs": "addend"}
@@ -47,7 +55,7 @@ def placed(inputs, device, layout):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("geometry", SHAPES[2:], ids=str)
+@pytest.mark.parametrize("geometry", [*SHAPES[2:], ((2, 5, 3, 7), None)], ids=str)
 @pytest.mark.parametrize(("inner", "adds"), [("none", False), ("silu", False), ("relu", True)])
 def test_generic(device, geometry, inner, adds):
     inputs, attributes, expected = case(*geometry, torch.float64, inner, adds)
@@ -77,6 +85,18 @@ def test_one_pixel_and_one_group_is_a_layer_norm(dtype, layout):
         inputs, attributes, expected = case((rows, channels, 1, 1), 1, dtype, adds=adds, mean=3)
         (y,), kernel = run(NAME, placed(inputs, "cuda", layout), attributes, "tuned")
         assert kernel.startswith("rows")
+        assert_close(y, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", TUNED_TYPES, ids=str)
+@pytest.mark.parametrize("layout", [*LAYOUTS, "unaligned"])
+def test_per_pixel(dtype, layout):
+    for channels, adds in [(8, False), (32, True), (96, False), (21, True), (520, True)]:
+        inputs, attributes, expected = case((2, channels, 13, 23), None, dtype, "silu", adds, 3)
+        (y,), kernel = run(NAME, placed(inputs, "cuda", layout), attributes, "tuned")
+        assert (kernel == "planes") == (layout in ("linear", "unaligned"))
         assert_close(y, expected)
 
 

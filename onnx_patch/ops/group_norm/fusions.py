@@ -5,12 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from onnx_patch.graph.editing import Graph
-from onnx_patch.graph.ir import FLOAT32, Array, Node, Tensor
-from onnx_patch.matching.constants import constant_value
+from onnx_patch.graph.ir import Node, Tensor
 from onnx_patch.matching.rule import Match, Rule
 from onnx_patch.matching.sources import plugin_behind
 from onnx_patch.matching.validity import on_well_formed
-from onnx_patch.matching.walking import either_order, has_shape, written_by
+from onnx_patch.matching.walking import along_axis, either_order, has_shape, written_by
 from onnx_patch.ops.group_norm.spec import GROUP_NORM
 from onnx_patch.plugin.form import Plugin, deferred_constant
 
@@ -28,16 +27,6 @@ def _activations(plugin: Plugin) -> list[str]:
     return [name for name in names if name != "none"]
 
 
-def _along_channels(graph: Graph, tensor: Tensor, like: Tensor) -> Array | None:
-    """The values of a constant that varies along no other axis of `like`."""
-    if tensor.dtype != like.dtype or tensor.shape is None or len(tensor.shape) > len(like.shape):
-        return None
-    batch, channels, *others = [1] * (len(like.shape) - len(tensor.shape)) + list(tensor.shape)
-    fits = channels in (1, like.shape[1]) and all(extent == 1 for extent in (batch, *others))
-    values = constant_value(graph, tensor) if fits else None
-    return None if values is None else values.astype(FLOAT32).ravel()
-
-
 @on_well_formed
 def _check_affine(graph: Graph, node: Node) -> Match | None:
     for normal, other in either_order(node):
@@ -45,7 +34,7 @@ def _check_affine(graph: Graph, node: Node) -> Match | None:
         if not found or _activations(found[1]):
             continue
         x, scale, bias = found[0].inputs
-        values = _along_channels(graph, other, normal)
+        values = along_axis(graph, other, normal, 1)
         gains, terms = graph.constant(scale), graph.constant(bias)
         if values is None or gains is None or terms is None or not np.isfinite(values).all():
             continue

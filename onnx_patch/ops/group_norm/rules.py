@@ -17,6 +17,7 @@ from onnx_patch.matching.constants import constant_value
 from onnx_patch.matching.rule import Match, Rule
 from onnx_patch.matching.validity import on_well_formed
 from onnx_patch.matching.walking import has_shape, nodes_between, views
+from onnx_patch.ops.group_norm import channels as channel_norm
 from onnx_patch.ops.group_norm import fusions
 from onnx_patch.ops.group_norm.spec import EPSILON, GROUP_NORM
 from onnx_patch.plugin.form import Input, Plugin, as_positions, deferred_constant
@@ -89,5 +90,6 @@ def _worth(graph: Graph, match: Match) -> str:
 
 PATTERNS = (
     Rule("group_norm", ("InstanceNormalization", "GroupNormalization"), _check, worth=_worth),
+    channel_norm.RULE,
 )
 FUSIONS = fusions.RULES

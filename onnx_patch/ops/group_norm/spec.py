@@ -6,7 +6,17 @@ from onnx_patch.errors import ModelError
 from onnx_patch.plugin import checks
 from onnx_patch.plugin.checks import Output
 from onnx_patch.plugin.form import Plugin
-from onnx_patch.plugin.spec import ACTIVATION, Choice, Integer, Number, Port, Role, Spec, optional
+from onnx_patch.plugin.spec import (
+    ACTIVATION,
+    FLAG,
+    Choice,
+    Integer,
+    Number,
+    Port,
+    Role,
+    Spec,
+    optional,
+)
 
 GROUP_NORM = "GraftGroupNorm"
 EPSILON = 1e-5
@@ -15,6 +25,8 @@ EPSILON = 1e-5
 def _outputs(plugin: Plugin) -> list[Output]:
     x, scale, bias = plugin.inputs
     dtype = checks.common_type([x, *plugin.optional.values()])
+    if plugin.attributes.get("per_pixel") and plugin.attributes.get("groups", 1) != 1:
+        raise ModelError("per_pixel takes one group")
     if x.shape is None:
         return [(dtype, None)]
     if len(x.shape) < 2:
@@ -37,6 +49,7 @@ SPECS = (
         _outputs,
         {
             "groups": Integer(1, least=1),
+            "per_pixel": FLAG,
             "epsilon": Number(EPSILON),
             "inner_activation": Choice(("none", "relu", "silu")),
             **ACTIVATION,

@@ -7,7 +7,8 @@
 
 // y = activation(addend + inner((x - mean) / sqrt(variance + epsilon) * scale + bias))
 //
-// The mean and the variance are over one image's pixels and one group's channels.
+// The mean and the variance are over one image's pixels and one group's channels, or with
+// `per_pixel` over one pixel's channels.
 
 namespace trtgraft::group_norm {
 
@@ -34,14 +35,6 @@ struct alignas(4 * sizeof(A)) Affine {
   GRAFT_HD A operator()(A x) const { return (x - mean) * gain + bias; }
 };
 
-template <typename A>
-GRAFT_HD A silu(A value) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(A) == sizeof(float)) return __fdividef(value, 1 + __expf(-value));
-#endif
-  return value / (1 + std::exp(-value));
-}
-
 struct Geometry {
   // [N, C, ...]. The addend may be absent.
   Tensor x, addend, y;
@@ -50,13 +43,14 @@ struct Geometry {
   // Of one channel of one image.
   int64_t pixels = 0;
   int groups = 1;
+  bool per_pixel = false;
   double epsilon = 0;
   Inner inner = Inner::kNone;
   Activation activation;
 
   GRAFT_HD int64_t group_size() const { return x.shape[1] / groups; }
 
-  bool is_rows() const { return pixels == 1 && groups == 1; }
+  bool is_rows() const { return per_pixel || (pixels == 1 && groups == 1); }
 
   // Of the data, the addend and the result.
   template <typename Test>
@@ -89,7 +83,7 @@ struct Geometry {
     if (inner == Inner::kRelu) {
       for (A& value : values) value = value < 0 ? 0 : value;
     } else if (inner == Inner::kSilu) {
-      for (A& value : values) value = silu(value);
+      for (A& value : values) value = times_sigmoid(value, value);
     }
     if (addend.present()) {
       for (int i = 0; i < N; ++i) values[i] += add(i);

@@ -7,6 +7,8 @@ class GroupNorm final : public Operator {
  public:
   explicit GroupNorm(AttributeReader& attributes) {
     settings_.groups = attributes.integer("groups", 1, 1);
+    settings_.per_pixel = attributes.flag("per_pixel");
+    attributes.require(!settings_.per_pixel || settings_.groups == 1, "per_pixel takes one group");
     settings_.epsilon = attributes.real("epsilon", 1e-5);
     settings_.inner = attributes.choice<Inner>("inner_activation", {"none", "relu", "silu"});
     settings_.activation = Activation(attributes);

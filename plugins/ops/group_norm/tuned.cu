@@ -31,13 +31,15 @@ struct Plan {
   int chunk, chunks;
   // Channels-last: the packs of a pixel that a tile takes, and the tiles that a pixel needs.
   int width, slabs;
+  // Channels-last: a tile merges the moments of 2^merged channels, for `combine` to read fewer.
+  int merged;
   // A block takes one tile in each round.
   int tiles;
   // The most packs that a thread has of one tile, and how many it can keep in all.
   int packs, slots;
-  // Of its group, that one value has.
+  // Of its group, that one pixel of the merged channels has.
   double share;
-  // [N, C] and [N, C, chunks]
+  // [N, C] and [N, C >> merged, chunks]
   Handoff* affines;
   Moments<float>* moments;
 
@@ -153,6 +155,7 @@ struct ChannelsLastTile {
     }
     __syncthreads();
 
+    const unsigned summing = __ballot_sync(~0u, sums);
     if (!sums) return;
     float sum = 0, squares = 0;
 #pragma unroll
@@ -161,8 +164,15 @@ struct ChannelsLastTile {
       sum += total.x;
       squares += total.y;
     }
-    p.moments[(first_plane + summed) * p.chunks + index] =
-        Moments<float>::around(static_cast<float>(first), sum, squares, length);
+    auto moments = Moments<float>::around(static_cast<float>(first), sum, squares, length);
+#pragma unroll 1
+    for (int bit = 1; bit < 1 << p.merged; bit *= 2) {
+      const float half = (__shfl_xor_sync(summing, moments.mean, bit) - moments.mean) / 2;
+      const float variance = __shfl_xor_sync(summing, moments.variance, bit);
+      moments = {moments.mean + half, (moments.variance + variance) / 2 + half * half};
+    }
+    if (column & ((1 << p.merged) - 1)) return;
+    p.moments[((first_plane + summed) >> p.merged) * p.chunks + index] = moments;
   }
 
   __device__ void apply(const Plan& p) const {
@@ -188,7 +198,7 @@ struct ChannelsLastTile {
 __device__ void prefetch_for_combining(const Plan& p, int64_t thread) {
   constexpr int kSectorBytes = 32;
   const char* sector = reinterpret_cast<const char*>(p.affines) + thread * kSectorBytes;
-  const void* end = p.moments + p.g.x.shape[0] * p.g.x.shape[1] * p.chunks;
+  const void* end = p.moments + (p.g.x.shape[0] * p.g.x.shape[1] >> p.merged) * p.chunks;
   if (sector < end) prefetch(sector);
   if (thread >= p.g.x.shape[1]) return;
   prefetch(p.g.scale.as<const float>() + thread * p.g.scale.stride[0]);
@@ -200,12 +210,12 @@ __device__ void combine(const Plan& p, int64_t group) {
   __shared__ double2 totals[kWarps];
   const int size = static_cast<int>(p.g.x.shape[1]) / p.g.groups;
   const int64_t first_plane = group * size;
-  const Moments<float>* parts = p.moments + first_plane * p.chunks;
+  const Moments<float>* parts = p.moments + (first_plane >> p.merged) * p.chunks;
   const int first_channel = static_cast<uint32_t>(group) % p.g.groups * size;
   const double origin = parts[0].mean;
   double sum = 0, squares = 0;
 #pragma unroll 4
-  for (int i = threadIdx.x; i < size * p.chunks; i += kThreads) {
+  for (int i = threadIdx.x; i < (size >> p.merged) * p.chunks; i += kThreads) {
     const Moments<float> part = parts[i];
     const double count = p.length_of(i % p.chunks), distance = part.mean - origin;
     sum += count * distance;
@@ -282,6 +292,8 @@ Status launch(const Call& call, const Geometry& g, bool linear) {
     const int packs = divide_up(g.x.shape[1], N);
     p.slabs = divide_up(packs, kWarp);
     p.width = divide_up(packs, p.slabs);
+    // Merged channels lie in one group, one tile and one warp.
+    p.merged = __builtin_ctzll(g.group_size() | (p.width * N) | kWarp);
   }
   const int scratch = kWarps * p.width * N * sizeof(float2);
   const int room = device.multiprocessor_shared_bytes / kResidentBlocks - scratch -
@@ -295,7 +307,7 @@ Status launch(const Call& call, const Geometry& g, bool linear) {
 
   const int64_t images = g.x.shape[0], planes = images * g.x.shape[1];
   p.g = g;
-  p.share = 1.0 / (g.group_size() * g.pixels);
+  p.share = 1.0 / ((g.group_size() >> p.merged) * g.pixels);
   p.affines = static_cast<Handoff*>(call.workspace);
   p.moments = reinterpret_cast<Moments<float>*>(p.affines + planes);
   if (linear) {
