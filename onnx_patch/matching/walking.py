@@ -53,7 +53,8 @@ def scalar(graph: Graph, tensor: Tensor | None) -> float | None:
     if tensor is None or not is_static(tensor.shape) or any(dim != 1 for dim in tensor.shape):
         return None
     values = constant_value(graph, tensor)
-    return None if values is None else float(np.asarray(values, np.float64).item())
+    is_number = values is not None and values.dtype.kind not in "OSUc"
+    return float(np.asarray(values, np.float64).item()) if is_number else None
 
 
 def along_axis(graph: Graph, tensor: Tensor, like: Tensor, axis: int) -> Array | None:

@@ -11,6 +11,7 @@ import onnx_patch
 from tests.onnx_patch.test_damaged_models import damage
 from tests.patterns import test_epilogues as epilogues
 from tests.patterns import test_resize_fusions as resizes
+from tests.patterns.test_depthwise_conv import after_convolution
 from tests.support.onnx_models import make_model, noise
 
 HEAD = [
@@ -38,7 +39,30 @@ NORM = [
     make_node("Add", ["gated", "x"], ["y"]),
 ]
 NORM_CONSTANTS = {"grouped": [0, 2, -1], "ones": noise(2), "whole": [1, 4, 3, 5]}
+CHANNEL_NORM = [
+    ("ReduceMean", "v i1", "mean"),
+    ("Sub", "v mean", "centred"),
+    ("Mul", "centred centred", "squares"),
+    ("ReduceMean", "squares i1", "variance"),
+    ("Add", "variance f6", "sum"),
+    ("Sqrt", "sum", "root"),
+    ("Div", "centred root", "normal"),
+    ("Mul", "normal by_channel", "scaled"),
+    ("Transpose", "scaled", "last", {"perm": [0, 2, 3, 1]}),
+    ("LayerNormalization", "last f6 f0", "again"),
+    ("Transpose", "again", "y", {"perm": [0, 3, 1, 2]}),
+]
+GATE = [
+    ("Slice", "v i0 i4 i1", "a"),
+    ("Slice", "v i4 i8 i1", "b"),
+    ("Clip", "a f0 f6", "clipped"),
+    ("Mul", "clipped b", "gated"),
+    ("GlobalAveragePool", "gated", "mean"),
+    ("Mul", "gated mean", "y"),
+]
 MODELS = {
+    "channel norm": after_convolution(CHANNEL_NORM),
+    "gate": after_convolution(GATE, pads=[1] * 4, strides=[2, 2], kernel_shape=[3, 3]),
     "norm": make_model(
         NORM, {"x": (1, 4, 3, 5)}, ["y"], NORM_CONSTANTS | {"channels": noise(4, 1, 1)}
     ),

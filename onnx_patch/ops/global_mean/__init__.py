@@ -1,0 +1,1 @@
+"""The mean of each channel over an image's pixels."""

@@ -1,0 +1,318 @@
+// Channels-last. A thread takes a pack of channels along a run of pixels in one row, and reads the
+// input through the cache. A block is a grid of threads: its columns are a slab of channels, and
+// its rows are runs that lie below each other, so that they share what they read.
+//
+// There is one kernel for each type. It branches on the filter's size, so that what follows the
+// convolution is compiled only once.
+
+#include <algorithm>
+
+#include "core/compiler_barriers.cuh"
+#include "core/device.h"
+#include "core/means.cuh"
+#include "core/pack.cuh"
+#include "core/prefetch.cuh"
+#include "core/shared_memory.cuh"
+#include "core/warp.cuh"
+#include "ops/depthwise_conv/geometry.h"
+
+namespace trtgraft::depthwise_conv {
+namespace {
+
+constexpr int kPack = 4, kRun = 8;
+// A norm needs all of a pixel's channels in one block. Other blocks are nearer the usual size.
+constexpr int kMostThreads = 256, kUsualThreads = 128;
+// Without a norm. The columns fill a cache line in 16 bits.
+constexpr int kMostColumns = 16, kLeastRows = 8;
+// Of an image. It bounds the workspace, and the work of adding the tiles' sums up.
+constexpr int kMostTiles = 4096;
+// A block takes several rounds only while each multiprocessor gets this many, to end on time.
+constexpr int kLeastBlocks = 32, kMostRounds = 8;
+// The threads that add up one pixel's moments.
+constexpr int kTeam = 8;
+
+// By pixel, then by channel.
+using Values = float[kRun * kPack];
+
+struct Plan {
+  Geometry g;
+  PartialSums sums;
+  int size, height, width, channels, stride;
+  int out_height, out_width, out_channels, out_stride;
+  // With a gate, the columns after the `writers` take the second half of the channels.
+  int writers, rows, rounds;
+  // Of an image. A tile is what a block takes in all its rounds.
+  int runs;
+  // A band is the runs in `rows` rows of pixels.
+  Divisor columns, slabs, tiles, band;
+};
+
+// A pack as it was loaded. Choosing between Packs and zeros would take each element apart.
+template <typename T>
+using Bits = Word<kPack * sizeof(T)>;
+
+template <typename T>
+__device__ __forceinline__ float item_of(const Bits<T>& bits, int i) {
+  const uint32_t word = (&bits.x)[i * sizeof(T) / 4];
+  if constexpr (std::is_same_v<T, __half>) {
+    const auto pair = reinterpret_cast<const __half2&>(word);
+    return i % 2 ? __high2float(pair) : __low2float(pair);
+  } else {
+    return __uint_as_float(sizeof(T) == 4 ? word : i % 2 ? word & 0xffff0000 : word << 16);
+  }
+}
+
+// `steps` times `step` elements on, in one instruction.
+template <typename T>
+__device__ __forceinline__ T* ahead(T* start, int steps, int step) {
+  T* result;
+  asm("mad.wide.s32 %0, %1, %2, %3;"
+      : "=l"(result)
+      : "r"(step), "r"(steps * static_cast<int>(sizeof(T))), "l"(start));
+  __builtin_assume(__isGlobal(result));
+  return result;
+}
+
+// Adds the products of a K x K filter at stride S. `x` and `taps` point at the thread's channels.
+template <typename T, int K, int S>
+__device__ __forceinline__ void convolve(const Plan& p, const T* x, const float* taps, int top,
+                                         int left, bool active, Values& values) {
+  constexpr int kSpan = (kRun - 1) * S + K;
+  // The rows that are loaded together. Memory bounds the 3x3 filter, and registers the others.
+  constexpr int kRows = K == 3 && S == 1 && sizeof(T) == 2 ? K : 1;
+  const auto below = [](int count) { return (1u << min(max(count, 0), kSpan)) - 1; };
+  const uint32_t columns = active ? below(p.width - left) & ~below(-left) : 0;
+#pragma unroll 1
+  for (int first = 0; first < K; first += kRows) {
+    Bits<T> packs[kRows][kSpan] = {};
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const int y = top + first + r;
+      const uint32_t inside = pinned(static_cast<int>(y >= 0 && y < p.height ? columns : 0));
+      const T* row = ahead(x, 1, (y * p.width + left) * p.stride);
+#pragma unroll
+      for (int j = 0; j < kSpan; ++j) {
+        const auto* from = reinterpret_cast<const Bits<T>*>(ahead(row, j, p.stride));
+        if (inside & 1 << j) packs[r][j] = __ldg(from);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+      for (int k = 0; k < K; ++k) {
+        const auto tap = load_pack<kPack>(ahead(taps, r * K + k, p.channels));
+#pragma unroll
+        for (int i = 0; i < kRun * kPack; ++i) {
+          values[i] += item_of<T>(packs[r][i / kPack * S + k], i % kPack) * tap.item[i % kPack];
+        }
+      }
+    }
+    taps = ahead(taps, kRows * K, p.channels);
+  }
+}
+
+template <typename T, int K = 1, typename... Arguments>
+__device__ __forceinline__ void convolve_any(const Plan& p, Arguments&&... arguments) {
+  if (p.size != K) {
+    if constexpr (K < 9) convolve_any<T, K + 2>(p, arguments...);
+  } else if (K == 1 || p.g.stride == 1) {
+    convolve<T, K, 1>(p, arguments...);
+  } else {
+    convolve<T, K, 2>(p, arguments...);
+  }
+}
+
+// Of the moments that threads leave in shared memory. Teams then read different banks.
+GRAFT_HD int moments_pitch(int threads) { return threads + kTeam; }
+
+// Each row of threads holds all the channels of its pixels. The whole block must call this.
+__device__ __forceinline__ void normalise(const Plan& p, int row, int channel, Values& values) {
+  const int pitch = moments_pitch(blockDim.x), columns = p.columns.value();
+  // For each pixel of the run and each thread, a mean and a sum of squared distances from it. Then
+  // for each of the block's pixels, a mean and a gain.
+  float2 *parts = shared_memory<float2>(), *wholes = parts + kRun * pitch;
+#pragma unroll
+  for (int pixel = 0; pixel < kRun; ++pixel) {
+    const float* own = values + pixel * kPack;
+    float mean = 0, squares = 0;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) mean += own[i] * (1.0f / kPack);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) squares += (own[i] - mean) * (own[i] - mean);
+    parts[pixel * pitch + threadIdx.x] = {mean, squares};
+  }
+  const auto scale = load_pack<kPack>(p.g.norm.as<const float>() + channel);
+  const auto shift = load_pack<kPack>(p.g.norm.as<const float>() + p.channels + channel);
+  __syncthreads();
+
+  static_assert(kRun % (kWarp / kTeam) == 0, "a warp's teams must leave the loop together");
+  const float share = __frcp_rn(columns);
+#pragma unroll 1
+  for (int pixel = threadIdx.x / kTeam; pixel < p.rows * kRun; pixel += blockDim.x / kTeam) {
+    const float2* own = parts + pixel % kRun * pitch + pixel / kRun * columns;
+    float mean = 0, squares = 0;
+#pragma unroll 4
+    for (int i = threadIdx.x % kTeam; i < columns; i += kTeam) mean += own[i].x;
+    mean = warp_sum(mean, kTeam) * share;
+#pragma unroll 4
+    for (int i = threadIdx.x % kTeam; i < columns; i += kTeam) {
+      squares += own[i].y * (1.0f / kPack) + (own[i].x - mean) * (own[i].x - mean);
+    }
+    const float gain = rsqrtf(warp_sum(squares, kTeam) * share + static_cast<float>(p.g.epsilon));
+    if (threadIdx.x % kTeam == 0) wholes[pixel] = {mean, gain};
+  }
+  __syncthreads();
+
+#pragma unroll
+  for (int i = 0; i < kRun * kPack; ++i) {
+    const float2 whole = wholes[min(row, p.rows - 1) * kRun + i / kPack];
+    values[i] = (values[i] - whole.x) * whole.y * scale.item[i % kPack] + shift.item[i % kPack];
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMostThreads, 2) convolve_runs(const __grid_constant__ Plan p) {
+  // Otherwise each row of a filter would wait for memory in turn.
+  constexpr int kLine = 128 / sizeof(float);
+  const int64_t line = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kLine;
+  if (line < p.size * p.size * p.channels) prefetch(p.g.weight.as<const float>() + line);
+
+  uint32_t image = blockIdx.x, row = threadIdx.x;
+  const int slab = p.slabs.split(image), tile = p.tiles.split(image), column = p.columns.split(row);
+  const bool is_writer = column < p.writers;
+  const int wanted = (slab * p.writers + column - (is_writer ? 0 : p.writers)) * kPack;
+  // Threads with nothing to do read no pixels, but take part in the shuffles and the barriers.
+  const bool exists = wanted < p.out_channels && static_cast<int>(row) < p.rows;
+  const int channel = (exists ? wanted : 0) + (is_writer ? 0 : p.out_channels);
+  // In shared memory, since the filters need every register.
+  using Sums = Pack<float, kPack>;
+  if (p.g.mean.present()) shared_memory<Sums>()[threadIdx.x] = {};
+
+#pragma unroll 1
+  for (int round = 0; round < p.rounds; ++round) {
+    // Runs are numbered band by band, and in a band downwards first.
+    const int run = (tile * p.rounds + round) * p.rows + row;
+    const bool active = exists && run < p.runs;
+    uint32_t band = min(run, p.runs - 1);
+    const uint32_t place = p.band.split(band);
+    const uint32_t band_height = min(p.rows, p.out_height - static_cast<int>(band) * p.rows);
+    const int x = place / band_height * kRun, y = band * p.rows + place % band_height;
+
+    Values values;
+    const auto bias = load_pack<kPack>(p.g.bias.as<const float>() + channel);
+#pragma unroll
+    for (int i = 0; i < kRun * kPack; ++i) values[i] = bias.item[i % kPack];
+    convolve_any<T>(p, p.g.x.as<const T>() + image * p.g.x.stride[0] + channel,
+                    p.g.weight.as<const float>() + channel, y * p.g.stride - p.g.pad_top,
+                    x * p.g.stride - p.g.pad_left, active, values);
+    if (p.g.norm.present()) normalise(p, row, channel, values);
+    if (is_writer) p.g.activate(values);
+    if (p.g.gate) {
+      for (float& value : values) value *= __shfl_down_sync(~0u, value, p.writers);
+    }
+
+    const int count = active && is_writer ? p.out_width - x : 0;
+    T* to =
+        p.g.y.as<T>() + image * p.g.y.stride[0] + (y * p.out_width + x) * p.out_stride + channel;
+    Sums sums = p.g.mean.present() ? shared_memory<Sums>()[threadIdx.x] : Sums{};
+#pragma unroll
+    for (int pixel = 0; pixel < kRun; ++pixel) {
+      if (pixel >= count) break;
+      float results[kPack];
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) sums.item[i] += results[i] = values[pixel * kPack + i];
+      write_pack(ahead(to, pixel, p.out_stride), round_pack<T>(results));
+    }
+    if (p.g.mean.present()) shared_memory<Sums>()[threadIdx.x] = sums;
+  }
+  if (!p.g.mean.present()) return;
+
+  // A thread for each of the slab's channels adds its column up.
+  __syncthreads();
+#pragma unroll 1
+  for (int own = threadIdx.x; own < p.writers * kPack; own += blockDim.x) {
+    float sum = 0;
+#pragma unroll 4
+    for (int i = 0; i < p.rows; ++i)
+      sum += shared_memory<float>()[i * p.columns.value() * kPack + own];
+    const int summed = slab * p.writers * kPack + own;
+    if (summed < p.out_channels) put_sum(p.sums, image, tile, summed, sum);
+  }
+}
+
+int64_t runs_of(const Tensor& y) { return y.shape[2] * divide_up(y.shape[3], kRun); }
+
+bool is_tuned(const Geometry& g) {
+  const int64_t size = g.weight.shape[0];
+  const auto is_packed = [](const Tensor& t) {
+    return t.is_channels_last() && t.is_aligned(kPack * size_of(t.type)) &&
+           t.shape[1] % kPack == 0 && t.channel_padding % kPack == 0;
+  };
+  const auto is_dense = [](const Tensor& t) {
+    return !t.present() || (t.is_linear() && t.is_aligned(16));
+  };
+  // Offsets within an image are ints, also those of the padding and of a last run's overhang.
+  const auto reach = [&](int axis) {
+    return std::max(g.x.shape[axis], g.y.shape[axis] * g.stride) + 4.0 * kRun;
+  };
+  return size % 2 == 1 && size <= 9 && (size > 1 || g.stride == 1) && is_packed(g.x) &&
+         is_packed(g.y) && is_dense(g.weight) && is_dense(g.bias) && is_dense(g.norm) &&
+         (!g.norm.present() || g.x.shape[1] <= kMostThreads * kPack) &&
+         (reach(2) + g.pad_top) * (reach(3) + g.pad_left) *
+                 std::max(g.x.pixel_stride(), g.y.pixel_stride()) <
+             INT32_MAX;
+}
+
+}  // namespace
+
+size_t tuned_workspace_size(const Tensor& y) {
+  if (y.size() == 0) return 0;
+  return PartialSums::bytes(y, std::min<int64_t>(divide_up(runs_of(y), kLeastRows), kMostTiles));
+}
+
+Status launch_tuned(const Call& call, const Geometry& g, Launched& launched) {
+  if (!is_tuned(g)) return Status::declined();
+  Plan p{};
+  p.g = g;
+  p.size = g.weight.shape[0];
+  p.channels = g.x.shape[1], p.height = g.x.shape[2], p.width = g.x.shape[3];
+  p.out_channels = g.y.shape[1], p.out_height = g.y.shape[2], p.out_width = g.y.shape[3];
+  p.stride = g.x.pixel_stride(), p.out_stride = g.y.pixel_stride();
+  p.runs = runs_of(g.y);
+
+  const int packs = p.out_channels / kPack;
+  if (g.norm.present()) {
+    p.writers = packs;
+  } else if (g.gate) {
+    // A power of two, so that both halves are in one warp.
+    p.writers = (packs - 1) % kMostColumns < kMostColumns / 2 ? kMostColumns / 2 : kMostColumns;
+  } else {
+    // Even slabs of whole sectors.
+    p.writers = round_up(divide_up(packs, divide_up(packs, kMostColumns)), 4);
+  }
+  const int columns = g.gate ? 2 * p.writers : p.writers, slabs = divide_up(packs, p.writers);
+  p.rows = std::min(std::max(kUsualThreads / columns, g.norm.present() ? 1 : kLeastRows), p.runs);
+  const int64_t steps = divide_up(p.runs, p.rows), lines = g.x.shape[0] * slabs;
+  const int least_blocks = std::max(device_facts().multiprocessors, 1) * kLeastBlocks;
+  p.rounds = std::clamp<int64_t>(lines * steps / least_blocks, 1, kMostRounds);
+  p.rounds = std::clamp<int64_t>(p.rounds, divide_up(steps, kMostTiles), steps);
+  const int tiles = divide_up(steps, p.rounds);
+  if (lines * tiles > INT32_MAX) return Status::declined();
+  p.columns = Divisor(columns), p.slabs = Divisor(slabs), p.tiles = Divisor(tiles);
+  p.band = Divisor(p.rows * divide_up(g.y.shape[3], kRun));
+  p.sums = {g.mean, static_cast<float*>(call.workspace), tiles,
+            1.0f / (p.out_height * p.out_width)};
+
+  const unsigned blocks = lines * tiles, threads = round_up(columns * p.rows, kWarp);
+  const size_t shared = g.norm.present() ? kRun * (moments_pitch(threads) + p.rows) * sizeof(float2)
+                        : g.mean.present() ? threads * kPack * sizeof(float)
+                                           : 0;
+  return with_tuned_type(g.x.type, [&](auto element) {
+    launched.kernel = "runs";
+    convolve_runs<decltype(element)><<<blocks, threads, shared, call.stream>>>(p);
+    GRAFT_TRY(check_launch());
+    return g.mean.present() ? finish_means(call, p.sums) : Status();
+  });
+}
+
+}  // namespace trtgraft::depthwise_conv
