@@ -17,7 +17,15 @@ from onnx_patch.graph.profile import Profile
 from onnx_patch.passes import barriers, constants, lower, plugins, precision, workarounds
 from onnx_patch.passes.ends import answers, frame, nms, outputs
 from onnx_patch.passes.int8 import halves, placing, restoring
-from onnx_patch.passes.optimise import branches, decoders, picked_rows, token_layers
+from onnx_patch.passes.optimise import (
+    branches,
+    decoders,
+    dense_blocks,
+    linear_layers,
+    nested_concats,
+    picked_rows,
+    token_layers,
+)
 from onnx_patch.report import Entry, Obstacle, Report
 from onnx_patch.target import Target
 
@@ -56,11 +64,14 @@ PASSES = (
     Pass(Stage.QUANTISE, "int8", restoring.restore),
     Pass(Stage.QUANTISE, "int8", placing.place),
     Pass(Stage.NORMALISE, _WORKAROUND, workarounds.before_matching),
+    Pass(Stage.MATCH, "linear_layers", linear_layers.convolve),
     Pass(Stage.MATCH, "plugins", plugins.graft),
     Pass(Stage.MATCH, "lower", lower.lower),
     Pass(Stage.MATCH, "constants", constants.precompute),
     Pass(Stage.MATCH, _WORKAROUND, workarounds.after_matching),
     Pass(Stage.OPTIMISE, "merge_convolutions", branches.merge),
+    Pass(Stage.OPTIMISE, "dense_blocks", dense_blocks.regroup),
+    Pass(Stage.OPTIMISE, "nest_concats", nested_concats.nest),
     Pass(Stage.OPTIMISE, "pick_rows", picked_rows.pick_first),
     Pass(Stage.PRECISION, "", barriers.mark_outputs),
     Pass(Stage.PRECISION, "precision", precision.convert),

@@ -28,8 +28,9 @@ enum class Element {
 // What TensorRT may choose. Through the C interface a tensor can have any strides.
 enum class Layout {
   kLinear,
-  kShared,  // linear or channels-last, the same for every such port
-  kFree,    // linear or channels-last, whatever the other ports are
+  kShared,        // linear or channels-last, the same for every such port
+  kFree,          // linear or channels-last, whatever the other ports are
+  kChannelsLast,  // for an operator that is far slower in any other
 };
 
 enum class Presence {

@@ -156,6 +156,7 @@ bool supports(const Node& node, int position, int input_count, int output_count,
   if (!supports_type(signature, port(position), tensor, desc(0).type)) return false;
 
   const bool linear = tensor.format == TensorFormat::kLINEAR;
+  if (linear && layout(port(position)) == Layout::kChannelsLast) return false;
   if (!linear && (layout(port(position)) == Layout::kLinear ||
                   tensor.format != channels_last_format(tensor) || tensor.dims.d[1] <= 0)) {
     return false;

@@ -101,6 +101,34 @@ def group_norm(w):
 
 
 @case
+def channel_norm(w):
+    scale, bias = (w.constant(np.arange(5) / 4 + start, np.float32) for start in (0.5, -1))
+    return w.plugin("GraftGroupNorm", w.input("x", IMAGE), scale, bias, per_pixel=1)
+
+
+def depthwise(w, *more, **settings):
+    shapes = (3, 3, 24), (24,), *more
+    constants = (w.constant(np.sin(np.arange(np.prod(s))).reshape(s), np.float32) for s in shapes)
+    x = w.input("x", ("n", 24, "h", "w"))
+    return w.plugin("GraftDepthwiseConv", x, *constants, pads=[1] * 4, **settings)
+
+
+@case
+def depthwise_conv_with_gate_and_mean(w):
+    return depthwise(w, stride=2, gate=1, mean=1, outputs=2)
+
+
+@case
+def depthwise_conv_with_norm(w):
+    return depthwise(w, (2, 24), optional_inputs="norm", inner_activation="gelu")
+
+
+@case
+def global_mean(w):
+    return w.plugin("GraftGlobalMean", w.input("x", IMAGE, centre=1))
+
+
+@case
 def correlation_lookup_in_stored_maps(w):
     centres = w.input("centres", ("n", 2, "h", "w"), dtype=np.float32, spread=3, centre=3)
     maps = w.node("Reshape", w.input("maps", ("n", "h", "w", 42)), w.constant([-1, 1, 6, 7]))

@@ -108,6 +108,12 @@ CASES = {
         [IMAGE, (12,), (12,), IMAGE],
         (1, 2),
     ),
+    "GraftDepthwiseConv": Case(
+        {"pads": [1, 0, 2, 1], "stride": 2, "inner_activation": "gelu", "gate": 1, "mean": 1},
+        [IMAGE, (3, 3, 12), (12,)],
+        (1, 2),
+    ),
+    "GraftGlobalMean": Case({}, [IMAGE]),
     "GraftCorrelationLookup": Case(
         {"radius": 2, "optional_inputs": "query"},
         [(2, 6, 7, 8), (2, 2, 3, 5), (2, 3, 3, 8), (2, 3, 5, 8)],
