@@ -1,8 +1,13 @@
+import onnx
 import pytest
+
+import onnx_patch
+from tests.support.onnx_models import make_model, run_onnxruntime
 
 torch = pytest.importorskip("torch")
 swin = pytest.importorskip("torchvision.models.swin_transformer")
 
+from benchmarks.operators.window_attention import by_unfolding  # noqa: E402
 from tests.support.operators import (  # noqa: E402
     DEVICES,
     TUNED_TYPES,
@@ -27,6 +32,23 @@ SHAPES = [
 ]
 # Mask tables and rows of any length; the kernel's own mask and rows of whole packs; and cosines.
 FORMS = ["tables", "mask", "cosine"]
+# Batch, height and width; channels of each of two heads; the kind of bias; attributes.
+UNSHIFTED = [
+    ((2, 9, 11), 96, "none", {"window": (4, 4)}),
+    ((1, 20, 31), 128, "none", {"window": (20, 31)}),
+    ((1, 3, 2), 8, "none", {"window": (1, 1)}),
+    ((1, 15, 9), 72, "table", {"window": (7, 7)}),
+    ((1, 19, 30), 32, "table", {"window": (18, 17)}),
+    ((2, 16, 30), 64, "relative", {"window": (14, 14)}),
+    ((1, 5, 70), 80, "relative", {"window": (5, 70)}),
+    ((1, 33, 8), 16, "relative", {"window": (33, 3)}),
+    ((1, 9, 16), 104, "relative", {"window": (3, 8), "grid": 1}),
+    ((2, 16, 24), 32, "table", {"window": (8, 8), "overlap": (2, 2)}),
+    ((1, 7, 5), 40, "none", {"window": (3, 2), "overlap": (1, 5)}),
+    ((2, 16, 16), 96, "none", {"window": (14, 14), "pool": (2, 2)}),
+    ((2, 11, 9), 24, "table", {"window": (6, 4), "pool": (3, 2)}),
+    ((2, 13, 21), 32, "table", {"window": (7, 7), "grid": 1}),
+]
 
 
 def mask_tables(window, shift):
@@ -68,6 +90,68 @@ def case(shape, window, shift, heads, dtype=torch.float64, depth=32, form="table
         bias = bias + mask_tables(window, shift)
     inputs = [tensor.to(dtype) for tensor in (x @ weight.T + fill, bias, fill)]
     return inputs + scales, attributes, expected
+
+
+def unshifted_case(shape, depth, bias, attributes, dtype):
+    generator = torch.Generator().manual_seed(0)
+    window, pool = attributes["window"], attributes.get("pool", (1, 1))
+    up, left = attributes.get("overlap", (0, 0))
+    queries = window[0] // pool[0] * window[1] // pool[1]
+    keys = (window[0] + 2 * up) * (window[1] + 2 * left)
+    table = (queries, keys + -keys % 8) if bias == "table" else (1, 1)
+    shapes = [(*shape, 6 * depth), (1, 2, *table), (6 * depth,)]
+    inputs = [torch.randn(size, generator=generator).to(dtype) for size in shapes]
+    inputs[1][..., keys if bias == "table" else 0 :] = torch.nan
+    more = {"scale": depth**-0.5}
+    if bias == "relative":
+        inputs.append((torch.randn(2 * sum(window) - 2, depth, generator=generator) / 8).to(dtype))
+        more["optional_inputs"] = "relative"
+    return inputs, attributes | more, by_unfolding(*(t.double() for t in inputs), **attributes)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("problem", UNSHIFTED, ids=str)
+def test_generic_with_no_shift(device, problem):
+    inputs, attributes, expected = unshifted_case(*problem, torch.float64)
+    (y,), _ = run(NAME, [tensor.to(device) for tensor in inputs], attributes, "generic")
+    assert_close(y, expected, 1e-6)
+
+
+@pytest.mark.parametrize("problem", UNSHIFTED, ids=str)
+def test_lowering(problem):
+    inputs, attributes, expected = unshifted_case(*problem, torch.float32)
+    feeds = {
+        name: x.numpy()
+        for name, x in zip(("qkv", "bias", "fill", "relative"), inputs, strict=False)
+    }
+    node = onnx.helper.make_node(NAME, feeds, ["y"], domain=onnx_patch.PLUGIN_DOMAIN, **attributes)
+    model = make_model([node], feeds)
+    (y,) = run_onnxruntime(onnx_patch.lower(model), feeds)
+    assert_close(torch.from_numpy(y), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("problem", UNSHIFTED, ids=str)
+@pytest.mark.sanitize
+def test_tuned_with_no_shift(dtype, problem):
+    inputs, attributes, expected = unshifted_case(*problem, dtype)
+    (y,), kernel = run(NAME, [tensor.cuda() for tensor in inputs], attributes)
+    assert kernel == "streaming" or torch.cuda.get_device_capability() < (8, 0)
+    assert_close(y, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS[1:])
+@pytest.mark.parametrize(
+    ("geometry", "depth"), [(((1, 25, 30), (24, 24), (12, 12), 2), 32), (SHAPES[1], 88)], ids=str
+)
+@pytest.mark.sanitize
+def test_streaming_with_a_shift(geometry, depth, form):
+    inputs, attributes, expected = case(*geometry, torch.float16, depth, form)
+    (y,), kernel = run(NAME, [tensor.cuda() for tensor in inputs], attributes)
+    assert kernel == "streaming"
+    assert_close(y, expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -127,7 +211,7 @@ def test_tuned(dtype, geometry, depth, form):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("side", [7, 13])
+@pytest.mark.parametrize("side", [7, 13, 20])
 def test_masked_keys_and_stray_values(device, dtype, side):
     (qkv, bias, fill), attributes, _ = case((1, side, 2 * side), (side, side), (0, 0), 1, dtype)
     bias[..., :-1] = -torch.inf
@@ -155,6 +239,18 @@ def test_empty():
     [
         ([(1, 4, 4, 6), (1, 1, 4, 4), (6,)], {}, "'window' is required"),
         ([(1, 4, 4, 6), (1, 1, 4, 4), (6,)], {"window": (2, 2), "shift": (2, 0)}, "'shift'"),
+        ([(1, 4, 4, 6), (1, 1, 1, 1), (6,)], {"window": (2, 3), "pool": (2, 2)}, "'pool'"),
+        (
+            [(1, 4, 4, 6), (1, 1, 1, 1), (6,)],
+            {"window": (2, 2), "shift": (1, 1), "grid": 1},
+            "only one",
+        ),
+        ([(1, 4, 4, 6), (1, 1, 4, 4), (6,)], {"window": (2, 2), "overlap": (1, 0)}, "'bias'"),
+        (
+            [(1, 4, 4, 6), (1, 1, 1, 1), (6,), (5, 2)],
+            {"window": (2, 2), "optional_inputs": "relative"},
+            "'relative'",
+        ),
         ([(4, 4, 6), (1, 1, 4, 4), (6,)], {"window": (2, 2)}, "'qkv'"),
         ([(1, 4, 4, 6), (2, 1, 4, 4), (6,)], {"window": (2, 2)}, "'bias'"),
         ([(1, 4, 4, 6), (1, 0, 4, 4), (6,)], {"window": (2, 2)}, "'bias'"),

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import operator
+from dataclasses import dataclass
+
 from onnx_patch.errors import ModelError
 from onnx_patch.graph.dims import differ
 from onnx_patch.plugin import checks
@@ -13,24 +17,53 @@ ROLLS = ("padded", "unpadded", "unpadded_clamped")
 _MAX_SIDE = 1024
 
 
-def window_and_shift(plugin: Plugin) -> tuple[tuple[int, int], tuple[int, int]]:
-    if "window" not in plugin.attributes:
-        raise ModelError("the attribute window is missing")
-    tall, wide = checks.integers(plugin.attributes, "window", [1, 1], least=1)
-    up, left = checks.integers(plugin.attributes, "shift", [0, 0], least=0)
-    if up >= tall or left >= wide:
-        raise ModelError(f"shift {[up, left]} must be smaller than window {[tall, wide]}")
-    return (tall, wide), (up, left)
+@dataclass(frozen=True)
+class Windows:
+    """The attributes that say which tokens meet. Each pair is for the height and the width."""
+
+    window: tuple[int, ...]
+    shift: tuple[int, ...] = (0, 0)
+    overlap: tuple[int, ...] = (0, 0)
+    pool: tuple[int, ...] = (1, 1)
+    grid: int = 0
+    roll: str = ROLLS[0]
+
+    @staticmethod
+    def of(plugin: Plugin) -> Windows:
+        given = plugin.attributes
+        if "window" not in given:
+            raise ModelError("the attribute window is missing")
+        window, shift, overlap, pool = (
+            tuple(checks.integers(given, name, [least] * 2, least))
+            for name, least in (("window", 1), ("shift", 0), ("overlap", 0), ("pool", 1))
+        )
+        grid, pools = checks.flag(given, "grid"), max(pool) > 1
+        if any(map(operator.ge, shift, window)):
+            raise ModelError(f"shift {list(shift)} must be smaller than window {list(window)}")
+        if any(map(operator.mod, window, pool)):
+            raise ModelError(f"pool {list(pool)} must divide window {list(window)}")
+        if any(shift) + any(overlap) + pools + grid > 1:
+            raise ModelError("only one of shift, overlap, pool and grid may be set")
+        if "relative" in plugin.optional and (any(overlap) or pools or given.get("cosine")):
+            raise ModelError("relative positions do not go with overlap, pool or cosine")
+        return Windows(window, shift, overlap, pool, grid, checks.choice(given, "roll", ROLLS))
+
+    @property
+    def queries(self) -> tuple[int, ...]:
+        return tuple(map(operator.floordiv, self.window, self.pool))
+
+    @property
+    def keys(self) -> tuple[int, ...]:
+        return tuple(side + 2 * more for side, more in zip(self.window, self.overlap, strict=True))
 
 
 def _outputs(plugin: Plugin) -> list[Output]:
-    qkv, bias, fill = plugin.inputs
-    (tall, wide), _ = window_and_shift(plugin)
-    *image, channels = checks.shape_of(qkv, 4, "qkv")
-    tables, heads, _, pitch = checks.shape_of(bias, 4, "the bias")
-    slots = tall * wide
-    pitch = max(pitch, slots) if isinstance(pitch, int) else pitch
-    checks.expect_shape(bias, (tables, heads, slots, pitch), "the bias")
+    (qkv, bias, fill), windows = plugin.inputs, Windows.of(plugin)
+    batch, *image, channels = checks.shape_of(qkv, 4, "qkv")
+    tables, heads, rows, pitch = checks.shape_of(bias, 4, "the bias")
+    if differ(rows, 1) or differ(pitch, 1):
+        pitch = max(pitch, math.prod(windows.keys)) if isinstance(pitch, int) else pitch
+        checks.expect_shape(bias, (tables, heads, math.prod(windows.queries), pitch), "the bias")
     if "scales" in plugin.optional:
         checks.expect_shape(plugin.optional["scales"], (heads,), "the scales")
     checks.expect_shape(fill, (channels,), "the fill")
@@ -38,18 +71,33 @@ def _outputs(plugin: Plugin) -> list[Output]:
         raise ModelError(f"the bias has {tables} tables, but must have 1 or 4")
     if heads == 0 or differ(channels % (3 * heads), 0):
         raise ModelError(f"{channels} channels are not queries, keys and values of {heads} heads")
-    return [(checks.common_type(plugin.inputs), (*image, channels // 3))]
+    data = list(plugin.inputs)
+    if "relative" in plugin.optional:
+        data.append(plugin.optional["relative"])
+        shape = (2 * sum(windows.window) - 2, channels // (3 * heads))
+        checks.expect_shape(data[-1], shape, "the relative positions")
+    pooled = map(operator.floordiv, image, windows.pool)
+    return [(checks.common_type(data), (batch, *pooled, channels // 3))]
 
 
 SPECS = (
     Spec(
         "GraftWindowAttention",
-        [Port("qkv"), Port("bias"), Port("fill"), optional("scales", Role.FLOAT32)],
+        [
+            Port("qkv"),
+            Port("bias"),
+            Port("fill"),
+            optional("scales", Role.FLOAT32),
+            optional("relative"),
+        ],
         [Port("y")],
         _outputs,
         {
             "window": Integers((1, 1), 1, _MAX_SIDE),
             "shift": Integers((0, 0), 0, _MAX_SIDE),
+            "overlap": Integers((0, 0), 0, _MAX_SIDE),
+            "pool": Integers((1, 1), 1, _MAX_SIDE),
+            "grid": FLAG,
             "roll": Choice(ROLLS),
             "scale": Number(1.0),
             "mask": Number(0.0),

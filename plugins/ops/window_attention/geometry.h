@@ -28,16 +28,25 @@ struct Axis {
 struct Geometry {
   // [N, H, W, 3C]: each token's query, key and value, and in each the heads one after another.
   Tensor qkv;
-  // [1 or 4, heads, tokens, tokens or more], added to the scaled scores.
+  // [1 or 4, heads, queries, keys or more], added to the scaled scores. [1, heads, 1, 1] is none.
   Tensor bias;
   // [3C]: the query, key and value of a padding token.
   Tensor fill;
   // [heads] in float32, or absent: a further factor on each head's scores.
   Tensor scales;
-  // [N, H, W, C]
+  // [2 window[0] - 1 + 2 window[1] - 1, depth], or absent: a vector for each distance from a key
+  // down to a query, and then for each across. Their products with the query add to the score.
+  Tensor relative;
+  // [N, H / pool[0], W / pool[1], C]
   Tensor y;
   int window[2] = {1, 1};
   int shift[2] = {0, 0};
+  // The keys reach this far beyond each side of the window.
+  int overlap[2] = {0, 0};
+  // A query is the maximum of those of so many tokens.
+  int pool[2] = {1, 1};
+  // A window's tokens are spread evenly over the padded map.
+  bool grid = false;
   Roll roll = Roll::kPadded;
   float scale = 1;
   // Added to the score of two tokens in different regions.
@@ -47,13 +56,22 @@ struct Geometry {
   float epsilon = 0;
 
   GRAFT_HD int tokens() const { return window[0] * window[1]; }
+  GRAFT_HD int queries(int axis) const { return window[axis] / pool[axis]; }
+  GRAFT_HD int keys(int axis) const { return window[axis] + 2 * overlap[axis]; }
+  GRAFT_HD bool has_bias() const { return bias.shape[3] > 1; }
   GRAFT_HD int64_t heads() const { return bias.shape[1]; }
   GRAFT_HD int64_t channels() const { return y.shape[3]; }
-  GRAFT_HD int64_t windows(int axis) const { return divide_up(y.shape[1 + axis], window[axis]); }
+  GRAFT_HD int64_t windows(int axis) const { return divide_up(qkv.shape[1 + axis], window[axis]); }
+  // The places from one window to the next, and from one of its tokens to the next.
+  GRAFT_HD int64_t stride(int axis) const { return grid ? 1 : window[axis]; }
+  GRAFT_HD int64_t dilation(int axis) const { return grid ? windows(axis) : 1; }
+  // The first row of `relative` for an axis.
+  GRAFT_HD int first_distance(int axis) const { return axis * (2 * window[0] - 1); }
 
   template <typename Index>
   GRAFT_HD Axis<Index> along(int axis) const {
-    const int64_t period = roll == Roll::kPadded ? windows(axis) * window[axis] : y.shape[1 + axis];
+    const int64_t period =
+        roll == Roll::kPadded ? windows(axis) * window[axis] : qkv.shape[1 + axis];
     const bool still = roll == Roll::kUnpaddedClamped && shift[axis] >= period;
     return {static_cast<Index>(period), static_cast<Index>(still ? 0 : shift[axis] % period)};
   }

@@ -1,6 +1,6 @@
 #include "core/tensor_cores.cuh"
 #include "core/warp.cuh"
-#include "ops/window_attention/tuned.cuh"
+#include "ops/window_attention/fragments.cuh"
 
 // A warp takes 16 queries at a time. A sum does not mind its order, so each thread of a quad holds
 // 8 consecutive channels of two tokens and the scores of 8 consecutive keys, not the scattered ones
@@ -10,63 +10,13 @@
 namespace trtgraft::window_attention {
 namespace {
 
-using Words = Pack<uint32_t, 4>;
-
-// Queries to a warp, and keys to one step of the second product.
-constexpr int kTile = 16;
-// Keys whose scores a quad holds as 8 to a thread.
-constexpr int kGroup = 32;
-// Keys between two rescalings of the running softmax. A small window has no more, and needs none.
-constexpr int kStep = 2 * kGroup;
+// A small window has no more than one step of keys, and needs no rescaling.
 constexpr int kSmallWarps = kStep / kTile;
 // Wider heads take more registers, so their blocks are smaller.
 template <int Slices>
 constexpr int kLargeWarps = 8 / Slices;
 // Words from one shared value row to the next. The four spare ones avoid bank conflicts.
 constexpr int kValuePitch = kSlice / 2 + 4;
-
-// The slot whose key and value lie in a shared row: row 8j + 2 part + c of a group has the key
-// 8 part + 2j + c.
-__device__ __forceinline__ int slot_in(int row) {
-  return (row & ~0b11110) | (row & 0b00110) << 2 | (row & 0b11000) >> 2;
-}
-
-// As __expf(), without its care for results too small to matter.
-__device__ __forceinline__ float exponential(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
-  return result;
-}
-
-__device__ __forceinline__ float quad_sum(float value) {
-  value += __shfl_xor_sync(~0u, value, 1);
-  return value + __shfl_xor_sync(~0u, value, 2);
-}
-
-template <typename To, typename From>
-__device__ __forceinline__ To same_bits(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof(to));
-  return to;
-}
-
-template <typename T>
-__device__ __forceinline__ Words load_words(const T* address) {
-  return load_pack<4>(reinterpret_cast<const uint32_t*>(address));
-}
-
-// One of eight elements. Kept as words until here, they need no unpacking after a load.
-template <typename T>
-__device__ __forceinline__ float element(const Words& words, int index) {
-  const uint32_t word = words.item[index / 2];
-  if constexpr (std::is_same_v<T, __half>) {
-    return index % 2 ? __high2float(same_bits<__half2>(word))
-                     : __low2float(same_bits<__half2>(word));
-  } else {
-    return __uint_as_float(index % 2 ? word & 0xffff0000 : word << 16);
-  }
-}
 
 // What one thread does. Index r is for the upper or the lower of its two rows of a tile.
 template <typename T, int Slices, bool Small>
@@ -204,32 +154,11 @@ class Attention {
     return bias;
   }
 
-  __device__ __forceinline__ float inverse_length(const Words (&token)[Slices]) const {
-    float squares = 0;
-#pragma unroll
-    for (int c = 0; c < 8 * Slices; ++c) {
-      const float value = element<T>(token[c / 8], c % 8);
-      squares += value * value;
-    }
-    return blocks_.inverse_length(quad_sum(squares));
-  }
-
-  __device__ __forceinline__ void normalise(Words (&token)[Slices]) const {
-    const float factor = inverse_length(token);
-#pragma unroll
-    for (Words& words : token) {
-      float unit[8];
-#pragma unroll
-      for (int c = 0; c < 8; ++c) unit[c] = element<T>(words, c) * factor;
-      words = same_bits<Words>(round_pack<T>(unit));
-    }
-  }
-
   __device__ __forceinline__ void stage(int upper_row, Tokens keys, const Tokens& values) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = upper_row + 8 * r;
-      if (blocks_.g.cosine) normalise(keys.words[r]);
+      if (blocks_.g.cosine) normalise<T>(blocks_, keys.words[r]);
 #pragma unroll
       for (int s = 0; s < Slices; ++s) {
         keys_[(s * rows_ + row) * 4 + part_] = keys.words[r][s];
@@ -246,7 +175,7 @@ class Attention {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       running.scale[r] = window_.scale();
-      if (blocks_.g.cosine) running.scale[r] *= inverse_length(queries.tokens.words[r]);
+      if (blocks_.g.cosine) running.scale[r] *= inverse_length<T>(blocks_, queries.tokens.words[r]);
       // The padding's results are dropped. Were this a plain copy, ptxas would repeat it for every
       // product, which adds a tenth to a step. Small windows have no registers to spare.
 #pragma unroll
@@ -256,11 +185,6 @@ class Attention {
             !Small && queries.pixel[r] < 0 ? 0 : word;
       }
     }
-  }
-
-  // Entry 2r + c of scores[j] is for the key first + 8 part + key(j, c).
-  static __device__ constexpr int key(int j, int entry) {
-    return j / 4 * kGroup + j % 4 * 2 + entry % 2;
   }
 
   template <int Groups>
