@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -10,18 +9,12 @@ import numpy as np
 
 from onnx_patch.errors import Refusal
 from onnx_patch.graph.dims import Shape
-from onnx_patch.graph.editing import Graph
-from onnx_patch.graph.ir import Array, Node, Tensor
-from onnx_patch.matching.rearranging import Tracer
-from onnx_patch.ops.window_attention.reading import (
-    Reading,
-    read_attention,
-    restored,
-    window_tokens,
-)
-from onnx_patch.ops.window_attention.windows import Partition, find_partitions
+from onnx_patch.graph.ir import Array, Tensor
+from onnx_patch.ops.window_attention.reading import Reader, Reading
+from onnx_patch.ops.window_attention.windows import Partition, find_partitions, token_slots
 
 _NOT_SWINS = "its tokens are not padded, rolled and cut into windows as in Swin"
+_OTHER_MASK = "its mask differs between windows in other ways than Swin's"
 _NOT_RESTORED = "its tokens do not return to where they came from"
 
 
@@ -35,62 +28,53 @@ class Block:
     partitions: list[Partition]
     """Each fits every size that was tried."""
     tables: Array
-    """[4 edges, heads, slots, slots]: the bias. An edge that no window has is NaN."""
+    """[4 edges, heads, queries or 1, keys or 1]: the bias. An edge that no window has is NaN."""
 
 
-def find_block(
-    graph: Graph,
-    softmax: Node,
-    source: Tensor,
-    may_end: Callable[[Tensor], bool] = lambda tensor: True,
-) -> Block:
-    """The block at the size that the graph has, beginning no earlier than `source`."""
-    tracer = Tracer(graph, source)
-    reading = read_attention(graph, tracer, softmax)
-    source, tokens = window_tokens(tracer, reading)
-    channels = len(reading.operands[0].weight)
-    shapes = []
-    for shape in tracer.shapes_seen(source):
-        if shape[-1:] == (channels,) and math.prod(shape) == math.prod(source.shape):
-            if len(shape) == 4:
-                shapes.append((shape[0], shape[1], shape[2]))
-            elif len(shape) == 6:
-                shapes.append((shape[0], shape[1] * shape[2], shape[3] * shape[4]))
-    partitions = find_partitions(tokens, dict.fromkeys(shapes))
-    if not partitions or source.shape[-1] != channels:
+def find_block(reader: Reader, may_end: Callable[[Tensor], bool] = lambda tensor: True) -> Block:
+    """The block at the size that the graph has."""
+    reading = reader.read()
+    query, key, _ = reading.operands
+    partitions = find_partitions(query.tokens, reader.maps(query))
+    if not partitions or not np.array_equal(query.tokens, key.tokens):
         raise Refusal(_NOT_SWINS)
-    output = next(filter(may_end, restored(tracer, reading, tokens)), None)
+    output = next(filter(may_end, reader.restored(reading, token_slots(query.tokens))), None)
     if output is None:
         raise Refusal(_NOT_RESTORED)
-    tables = np.full((4, *reading.bias.shape[1:]), np.nan, np.float32)
-    tables[partitions[0].edges()] = reading.bias
-    _check_bias(tables, partitions[0], reading)
-    return Block(source, output, output.shape, reading, partitions, tables)
+    tables = _tables(reader, reading, partitions[0])
+    return Block(query.source, output, output.shape, reading, partitions, tables)
 
 
-def confirm_routes(graph: Graph, block: Block, shape: tuple[int, int, int]) -> Block:
-    """The graph now has a map of this shape. Its tokens must still go the plugin's way."""
-    tracer = Tracer(graph, block.source)
-    source, tokens = window_tokens(tracer, block.reading)
+def confirm(reader: Reader, block: Block, shape: tuple[int, int, int], *, bias: bool) -> Block:
+    """The graph now has a map of this shape, and must still do what the plugin does."""
+    reading = reader.read()
+    query, key, _ = reading.operands
     resized = (replace(partition, shape=shape) for partition in block.partitions)
-    partitions = [each for each in resized if np.array_equal(each.tokens(), tokens)]
-    if source is not block.source or not partitions:
+    partitions = [each for each in resized if np.array_equal(each.tokens(), query.tokens)]
+    if (
+        query.source is not block.source
+        or not partitions
+        or not np.array_equal(query.tokens, key.tokens)
+    ):
         raise Refusal(_NOT_SWINS)
-    if not any(tensor is block.output for tensor in restored(tracer, block.reading, tokens)):
+    if not any(t is block.output for t in reader.restored(reading, token_slots(query.tokens))):
         raise Refusal(_NOT_RESTORED)
+    pairs = zip(reading.operands, block.reading.operands, strict=True)
+    same = all(a.is_like(b) for a, b in pairs) and reading.projection is block.reading.projection
+    if not same or not np.array_equal(reading.scales, block.reading.scales):
+        raise Refusal("its heads differ from one size to another")
+    if bias:
+        tables = _tables(reader, reading, partitions[0])
+        if not ((tables == block.tables) | np.isnan(tables)).all():
+            raise Refusal(_OTHER_MASK)
     return replace(block, partitions=partitions)
 
 
-def confirm_attention(graph: Graph, block: Block, softmax: Node) -> None:
-    """After `confirm_routes`: the attention within the windows must be the same too."""
-    reading = read_attention(graph, Tracer(graph, block.source), softmax)
-    _check_bias(block.tables, block.partitions[0], reading)
-    pairs = zip(reading.operands, block.reading.operands, strict=True)
-    same = all(a.windows is b.windows and np.array_equal(a.weight, b.weight) for a, b in pairs)
-    if not same or not np.array_equal(reading.scales, block.reading.scales):
-        raise Refusal("its heads differ from one size to another")
-
-
-def _check_bias(tables: Array, partition: Partition, reading: Reading) -> None:
-    if not np.array_equal(tables[partition.edges()], reading.bias):
-        raise Refusal("its mask differs between windows in other ways than Swin's")
+def _tables(reader: Reader, reading: Reading, partition: Partition) -> Array:
+    bias, edges = reading.scores.bias(reader.graph), partition.edges()
+    index = bias.index.reshape(len(edges), -1)
+    picks = np.full((4, index.shape[1]), -1)
+    picks[edges] = index
+    if not np.array_equal(picks[edges], index) or np.isnan(bias.matrices).any():
+        raise Refusal(_OTHER_MASK)
+    return np.where(picks[..., None, None] < 0, np.nan, bias.matrices[picks])

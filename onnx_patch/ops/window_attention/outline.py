@@ -10,8 +10,8 @@ from onnx_patch.errors import Refusal
 from onnx_patch.graph.dims import is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import RESHAPES, Node, Tensor
-from onnx_patch.matching.rearranging import MOVES
 from onnx_patch.matching.walking import permutation, written_by
+from onnx_patch.ops.window_attention.tracing import MOVES
 
 # Far more than any library's attention has between its input and its softmax, or after that.
 _MAX_NODES = 100

@@ -2,6 +2,8 @@
 
 weights = softmax(scale * query @ key^T + bias)
 result = (weights @ value) @ projection
+
+The linear layers act on each token alone, so tokens may move before them or after them.
 """
 
 from __future__ import annotations
@@ -13,150 +15,225 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_patch.errors import Refusal
-from onnx_patch.graph.dims import is_static
 from onnx_patch.graph.editing import Graph
-from onnx_patch.graph.ir import FLOAT_TYPES, RESHAPES, Array, Node, Tensor
-from onnx_patch.matching.constants import MAX_ELEMENTS, constant_value, is_traceable
+from onnx_patch.graph.ir import FLOAT_TYPES, Array, Node, Tensor
 from onnx_patch.matching.linear import Linear, find_linear
-from onnx_patch.matching.rearranging import MOVES, PADDING, Tracer, scaling
-from onnx_patch.matching.walking import either_order, scalar, written_by
-from onnx_patch.ops.window_attention.windows import token_slots
+from onnx_patch.matching.walking import scalar, written_by
+from onnx_patch.ops.window_attention.numbering import Numbering
+from onnx_patch.ops.window_attention.scores import NOT_SCORES, Scores, read_scores
+from onnx_patch.ops.window_attention.tracing import Tracer, fixed_shape, is_traceable
+from onnx_patch.ops.window_attention.windows import PADDING
 
 # The floor of a length that has none. Only a vector of zeros is shorter, and it then has no result.
 _LEAST_LENGTH = 1e-30
+_NOT_HEADS = "its queries, keys and values are not the heads of linear layers"
+_NOT_PROJECTED = "its heads are not merged and then projected by a linear layer"
 
 
 @dataclass(frozen=True)
 class Operand:
-    """Queries, keys or values: `factor * (windows @ weight + bias)`, head after head."""
+    """Queries, keys or values: `factor * (source[tokens] @ weight + bias)`, head after head."""
 
-    windows: Tensor
-    weight: Array
-    bias: Array
+    source: Tensor
+    tokens: Array
+    """[windows, slots]"""
+    is_padded_late: bool
+    """The padding follows the linear layer, and so lacks its bias."""
+    linear: Linear
+    columns: Array
+    """[heads, depth]: those of the linear layer."""
     factor: float
     epsilon: float | None
     """If each head's vector is divided by its length before the factor, that length's floor."""
+
+    @property
+    def weight(self) -> Array:
+        return self.linear.weight[:, self.columns.ravel()]
+
+    @property
+    def bias(self) -> Array:
+        return self.linear.bias[self.columns.ravel()]
+
+    def is_like(self, first: Operand) -> bool:
+        """Whether it is `first` at another size, but for its tokens."""
+        return (
+            self.linear is first.linear
+            and np.array_equal(self.columns, first.columns)
+            and (self.factor, self.epsilon) == (first.factor, first.epsilon)
+            and (self.is_padded_late == first.is_padded_late or PADDING not in self.tokens)
+        )
 
 
 @dataclass(frozen=True)
 class Reading:
     operands: list[Operand]
+    scores: Scores
     scales: Array
     """[heads]"""
-    bias: Array
-    """[windows, heads, slots, slots]"""
     projection: Linear
+    slots: Array
+    """For each row of the projection, its place among the slots of all windows."""
 
 
-def read_attention(graph: Graph, tracer: Tracer, softmax: Node) -> Reading:
-    weights = softmax.outputs[0]
-    _require_traceable(weights)
-    axis = softmax.attrs.get("axis", -1 if graph.opset >= 13 else 1)
-    if len(weights.shape) != 4 or axis not in (3, -1) or weights.shape[2] != weights.shape[3]:
-        raise Refusal("its softmax is not over the last axis of [windows, heads, tokens, tokens]")
-    product, scales, bias = _scores(graph, softmax.inputs[0])
-    mix = _mix(graph, tracer, weights)
-    tensors = (*product.inputs, mix.inputs[1])
-    query, key, value = operands = [
-        _operand(graph, tracer, tensor, weights.shape, transposed=index == 1)
-        for index, tensor in enumerate(tensors)
-    ]
-    if value.factor != 1 or value.epsilon:
-        raise Refusal("its values are scaled")
-    if query.epsilon != key.epsilon:
-        raise Refusal("its queries and keys are not normalised alike")
-    if any(operand.weight.shape != query.weight.shape for operand in operands):
-        raise Refusal("its queries, keys and values differ in their channels")
-    projection = _projection(graph, tracer, mix.outputs[0])
-    return Reading(operands, scales * query.factor * key.factor, bias, projection)
+class Reader:
+    """Reads one block, again whenever the graph has been given another size."""
 
+    def __init__(self, graph: Graph, softmax: Node, source: Tensor) -> None:
+        self.graph, self._softmax, self._source = graph, softmax, source
+        self._tracer = Tracer(graph, source)
+        self._linears: dict[str, Linear | None] = {}
 
-def window_tokens(tracer: Tracer, reading: Reading) -> tuple[Tensor, Array]:
-    """The map, and the token of it in each slot of each window."""
-    found, slots = [], reading.bias.shape[-1]
-    for windows in {operand.windows.name: operand.windows for operand in reading.operands}.values():
-        _require_traceable(windows)
-        gathered, channels = tracer.trace(windows), windows.shape[-1]
-        elements = gathered.positions.reshape(-1, channels)
-        tokens = elements[:, :1] // channels
-        whole = np.where(tokens == PADDING, PADDING, tokens * channels + np.arange(channels))
-        if len(tokens) % slots:
-            raise Refusal("its tokens do not fill its windows")
-        if gathered.factor != 1 or (elements != whole).any():
-            raise Refusal("its tokens' channels are scaled or moved on their way to the windows")
-        found.append((gathered.source, tokens.reshape(-1, slots)))
-    source, tokens = found[0]
-    if any(other is not source or not np.array_equal(same, tokens) for other, same in found):
-        raise Refusal("its queries, keys and values come from different tokens")
-    return source, tokens
+    def read(self) -> Reading:
+        graph, weights = self.graph, self._softmax.outputs[0]
+        self._tracer = Tracer(graph, self._source)
+        *batches, queries, keys = fixed_shape(weights)
+        axis = self._softmax.attrs.get("axis", -1 if graph.opset >= 13 else 1)
+        if axis not in (len(batches) + 1, -1):
+            raise Refusal("its softmax is not over the last axis")
+        scores = read_scores(graph, self._softmax.inputs[0])
+        mix = self._mix(weights)
+        for product in (scores.product, mix):
+            if len({fixed_shape(t)[:-2] for t in (*product.inputs, *product.outputs)}) > 1:
+                raise Refusal("its heads or its windows share their keys or values")
+        projection, slots, heads = self._projection(mix.outputs[0])
+        windows, depth = math.prod(batches) // heads, mix.outputs[0].shape[-1]
+        if scores.product.inputs[0].shape[-1] != depth:
+            raise Refusal("its queries, keys and values differ in their channels")
+        query, key, value = operands = [
+            self._operand(scores.product.inputs[0], (windows, heads, queries, depth)),
+            self._operand(scores.product.inputs[1], (windows, heads, depth, keys), (0, 1, 3, 2)),
+            self._operand(mix.inputs[1], (windows, heads, keys, depth)),
+        ]
+        if value.factor != 1 or value.epsilon:
+            raise Refusal("its values are scaled")
+        if query.epsilon != key.epsilon:
+            raise Refusal("its queries and keys are not normalised alike")
+        same = query.source is key.source is value.source
+        if not same or not np.array_equal(key.tokens, value.tokens):
+            raise Refusal("its queries, keys and values come from different tokens")
+        scales = scores.scales.reshape(windows, heads) * query.factor * key.factor
+        if not np.isfinite(scales).all():
+            raise Refusal("its scale is not finite")
+        if (scales != scales[0]).any():
+            raise Refusal(NOT_SCORES)
+        return Reading(operands, scores, scales[0], projection, slots)
 
+    def maps(self, query: Operand) -> list[tuple[int, int, int]]:
+        """The batches, heights and widths that the tokens have had."""
+        found = []
+        for tensor in (query.source, query.linear.output):
+            for shape in self._tracer.shapes_seen(tensor):
+                if len(shape) == 4:
+                    found.append((shape[0], shape[1], shape[2]))
+                elif len(shape) == 6:
+                    found.append((shape[0], shape[1] * shape[2], shape[3] * shape[4]))
+        count = math.prod(query.source.shape[:-1])
+        return [shape for shape in dict.fromkeys(found) if math.prod(shape) == count]
 
-def restored(tracer: Tracer, reading: Reading, tokens: Array) -> Iterator[Tensor]:
-    """The tensors in which every projected token is back in its place, nearest first."""
-    _require_traceable(reading.projection.output)
-    channels = len(reading.projection.bias)
-    wanted = (token_slots(tokens)[:, None] * channels + np.arange(channels)).ravel()
-    for tensor, positions in tracer.descendants(reading.projection.output):
-        if positions.size == wanted.size and np.array_equal(positions.ravel(), wanted):
-            yield tensor
+    def restored(self, reading: Reading, wanted: Array) -> Iterator[Tensor]:
+        """The tensors that hold the results of these slots in turn, nearest first."""
+        channels = len(reading.projection.bias)
+        for tensor, numbers in self._tracer.descendants(reading.projection.output):
+            if math.prod(numbers.shape) == len(wanted) * channels:
+                rows = _whole_rows(numbers, channels)
+                if rows is not None and PADDING not in rows:
+                    if np.array_equal(reading.slots[rows], wanted):
+                        yield tensor
 
+    def _linear(self, output: Tensor) -> Linear | None:
+        if output.name not in self._linears:
+            self._linears[output.name] = find_linear(self.graph, output)
+        return self._linears[output.name]
 
-def _require_traceable(tensor: Tensor) -> None:
-    if not is_static(tensor.shape):
-        raise Refusal(f"the shape of '{tensor.name}' does not follow from that of its input")
-    if not is_traceable(tensor):
-        raise Refusal(f"'{tensor.name}' does not hold 1 to {MAX_ELEMENTS} elements")
-
-
-def _scores(graph: Graph, tensor: Tensor) -> tuple[Node, Array, Array]:
-    """The product of the queries and the keys, each head's factor on it, and what is added."""
-    shape = tuple(tensor.shape)
-    scales, bias = np.ones((1, shape[1], 1, 1), np.float32), np.zeros(shape, np.float32)
-    while (node := graph.producer(tensor)) and is_traceable(tensor):
-        if math.prod(tensor.shape) != bias.size:
-            break
-        if written_by(graph, tensor, "MatMul") and tuple(tensor.shape) == shape:
-            return node, scales.ravel(), bias
-        if scaled := scaling(graph, node):
-            tensor, scales = scaled[0], scales * scaled[1]
-        elif node.is_op(*RESHAPES, "Cast") and node.inputs[0].dtype in FLOAT_TYPES:
-            tensor = node.inputs[0]
-        elif node.is_op("Add", "Mul") and (found := _with_constant(graph, node)):
-            tensor, values = found
-            if node.op == "Add":
-                bias += np.broadcast_to(values, tensor.shape).reshape(shape) * scales
-            elif tuple(tensor.shape) == shape and values.shape[-3:] == scales.shape[1:]:
-                if values.size != scales.size:
-                    break
-                scales = scales * values
-            else:
+    def _mix(self, weights: Tensor) -> Node:
+        graph, shape = self.graph, fixed_shape(weights)
+        # A model in 16 bits may widen its softmax alone.
+        while (cast := graph.sole_consumer(weights)) and cast.is_op("Cast"):
+            if cast.outputs[0].dtype not in FLOAT_TYPES:
                 break
-        else:
-            break
-    raise Refusal("its scores are not a product, scaled for each head, plus constants")
+            weights = cast.outputs[0]
+        for tensor, numbers in self._tracer.descendants(self._tracer.trace(weights).source):
+            for node in graph.consumers(tensor):
+                reads = node.is_op("MatMul") and len(node.inputs) == 2 and node.inputs[0] is tensor
+                fits = numbers.shape[-2:] == shape[-2:] and math.prod(numbers.shape) == math.prod(
+                    shape
+                )
+                if reads and fits and numbers.equals(Numbering.of(numbers.shape)):
+                    return node
+        raise Refusal("its attention weights do not go straight into a product with the values")
+
+    def _operand(
+        self, tensor: Tensor, shape: tuple[int, ...], order: tuple[int, ...] = (0, 1, 2, 3)
+    ) -> Operand:
+        """`order` turns `shape` into [windows, heads, slots, depth]."""
+        split = traced = self._tracer.trace(tensor)
+        numbers, epsilon = split.numbers.reshaped(*shape).transposed(*order), None
+        if normalised := _normalised(self.graph, split.source):
+            traced, epsilon = self._tracer.trace(normalised[0]), normalised[1]
+            fits = traced.factor == 1 and split.source.shape[-1] == numbers.shape[-1]
+            if not fits or not numbers.equals(Numbering.of(numbers.shape)):
+                raise Refusal(_NOT_HEADS)
+            numbers = traced.numbers.reshaped(*numbers.shape)
+        linear = self._linear(traced.source)
+        found = linear and _rows_and_columns(numbers, len(linear.bias), [0, 2], [1, 3])
+        if not linear or not found or not 0 <= found[1].min() <= found[1].max() < len(linear.bias):
+            raise Refusal(_NOT_HEADS)
+        (rows, columns), gathered = found, self._tracer.trace(linear.x)
+        tokens = _whole_rows(gathered.numbers, len(linear.weight))
+        if (
+            tokens is None
+            or gathered.factor != 1
+            or gathered.source.shape[-1] != len(linear.weight)
+        ):
+            raise Refusal("its tokens' channels are scaled or moved on their way to the windows")
+        is_late = PADDING in rows
+        if is_late and PADDING in tokens:
+            raise Refusal("it is padded both before and after its linear layers")
+        tokens = np.where(rows == PADDING, PADDING, tokens[rows])
+        return Operand(gathered.source, tokens, is_late, linear, columns, split.factor, epsilon)
+
+    def _projection(self, mixed: Tensor) -> tuple[Linear, Array, int]:
+        """The linear layer, the slot in each of its rows, and the count of heads."""
+        graph, (*batches, slots, depth) = self.graph, fixed_shape(mixed)
+        for tensor, numbers in self._tracer.descendants(mixed):
+            for node in graph.consumers(tensor):
+                if not node.is_op("MatMul", "Gemm") or not is_traceable(node.outputs[0]):
+                    continue
+                add = graph.sole_consumer(node.outputs[0])
+                linear = self._linear(add.outputs[0]) if add and add.is_op("Add") else None
+                linear = linear or self._linear(node.outputs[0])
+                if not linear or linear.x is not tensor or len(linear.weight) % depth:
+                    continue
+                heads = len(linear.weight) // depth
+                merged = numbers.reshaped(math.prod(tensor.shape[:-1]), heads, depth)
+                found = _rows_and_columns(merged, depth, [0], [1, 2])
+                within = np.arange(heads)[:, None] * slots * depth + np.arange(depth)
+                if found and math.prod(batches) % heads == 0 and np.array_equal(found[1], within):
+                    window, slot = np.divmod(found[0], heads * slots)
+                    if PADDING not in found[0] and slot.max() < slots:
+                        return linear, window * slots + slot, heads
+        raise Refusal(_NOT_PROJECTED)
 
 
-def _with_constant(graph: Graph, node: Node) -> tuple[Tensor, Array] | None:
-    for operand, term in either_order(node):
-        if operand.shape == node.outputs[0].shape:
-            values = constant_value(graph, term)
-            if values is not None:
-                return operand, values.astype(np.float32)
-    return None
+def _rows_and_columns(
+    numbers: Numbering, pitch: int, down: list[int], across: list[int]
+) -> tuple[Array, Array] | None:
+    """`numbers` as `pitch * rows + columns`, which vary along different axes."""
+    if not (parts := numbers.separated(down, across)):
+        return None
+    is_padding = np.isnan(parts[0])
+    rows, rest = np.divmod(np.where(is_padding, 0, parts[0]).astype(np.int64), pitch)
+    starts = rest[~is_padding]
+    if not starts.size or (starts != starts[0]).any() or np.isnan(parts[1]).any():
+        return None
+    return np.where(is_padding, PADDING, rows), parts[1].astype(np.int64) + starts[0]
 
 
-def _mix(graph: Graph, tracer: Tracer, weights: Tensor) -> Node:
-    # A model in 16 bits may widen its softmax alone.
-    while (cast := graph.sole_consumer(weights)) and cast.is_op("Cast"):
-        if cast.outputs[0].dtype not in FLOAT_TYPES:
-            break
-        weights = cast.outputs[0]
-    for tensor, positions in tracer.descendants(tracer.trace(weights).source):
-        for node in graph.consumers(tensor):
-            reads = node.is_op("MatMul") and len(node.inputs) == 2 and node.inputs[0] is tensor
-            if reads and np.array_equal(positions, tracer.trace(weights).positions):
-                return node
-    raise Refusal("its attention weights do not go straight into a product with the values")
+def _whole_rows(numbers: Numbering, channels: int) -> Array | None:
+    """The row of the source in each run of so many elements."""
+    rows = numbers.reshaped(math.prod(numbers.shape) // channels, channels)
+    found = _rows_and_columns(rows, channels, [0], [1])
+    return found[0] if found and np.array_equal(found[1], np.arange(channels)) else None
 
 
 def _normalised(graph: Graph, tensor: Tensor) -> tuple[Tensor, float] | None:
@@ -180,54 +257,3 @@ def _normalised(graph: Graph, tensor: Tensor) -> tuple[Tensor, float] | None:
         return None
     axes = list(norm.attrs.get("axes") or graph.integers(norm.input(1)) or ())
     return (x, floor) if axes in last and norm.attrs.get("keepdims", 1) else None
-
-
-def _operand(
-    graph: Graph, tracer: Tracer, tensor: Tensor, shape: tuple[int, ...], transposed: bool
-) -> Operand:
-    refusal = Refusal("its queries, keys and values are not the heads of linear layers")
-    _require_traceable(tensor)
-    split = tracer.trace(tensor)
-    if len(tensor.shape) != 4:
-        raise refusal
-    source, epsilon = split.source, None
-    positions = split.positions.swapaxes(2, 3) if transposed else split.positions
-    if normalised := _normalised(graph, source):
-        inner, epsilon = tracer.trace(normalised[0]), normalised[1]
-        in_order = tracer.trace(source).positions
-        if inner.factor != 1 or not np.array_equal(positions, in_order):
-            raise refusal
-        source, positions = inner.source, inner.positions
-    linear = find_linear(graph, source)
-    windows, _, slots, _ = shape
-    if not linear or positions.shape[:3] != tuple(shape[:3]):
-        if move := written_by(graph, source, *MOVES):
-            _require_traceable(move.inputs[0])
-        raise refusal
-    outputs = linear.weight.shape[1]
-    columns = positions[0, :, 0]
-    rows = np.arange(windows * slots, dtype=np.int32).reshape(windows, 1, slots, 1)
-    within = columns.min() >= 0 and columns.max() < outputs
-    whole = math.prod(source.shape) == windows * slots * outputs
-    if not (within and whole and np.array_equal(positions, rows * outputs + columns[:, None])):
-        raise refusal
-    weight, bias = linear.weight[:, columns.ravel()], linear.bias[columns.ravel()]
-    return Operand(linear.x, weight, bias, split.factor, epsilon)
-
-
-def _projection(graph: Graph, tracer: Tracer, mixed: Tensor) -> Linear:
-    _require_traceable(mixed)
-    merged = (
-        tracer.trace(mixed).positions.swapaxes(1, 2).reshape(-1, mixed.shape[1] * mixed.shape[3])
-    )
-    for tensor, positions in tracer.descendants(mixed):
-        for node in graph.consumers(tensor):
-            if not node.is_op("MatMul", "Gemm") or not is_traceable(node.outputs[0]):
-                continue
-            add = graph.sole_consumer(node.outputs[0])
-            linear = find_linear(graph, add.outputs[0]) if add and add.is_op("Add") else None
-            linear = linear or find_linear(graph, node.outputs[0])
-            fits = linear and linear.x is tensor
-            if linear and fits and np.array_equal(positions.reshape(-1, tensor.shape[-1]), merged):
-                return linear
-    raise Refusal("its heads are not merged and then projected by a linear layer")

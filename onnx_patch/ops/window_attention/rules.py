@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_patch.errors import Refusal
+from onnx_patch.errors import ModelError, Refusal
 from onnx_patch.graph.dims import Shape, is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
@@ -23,7 +23,9 @@ from onnx_patch.matching.validity import on_well_formed
 from onnx_patch.matching.walking import nodes_between
 from onnx_patch.ops.window_attention.block import Block, find_block
 from onnx_patch.ops.window_attention.outline import Outline, find_outline
+from onnx_patch.ops.window_attention.reading import Reader
 from onnx_patch.ops.window_attention.sizes import find_varying_block
+from onnx_patch.ops.window_attention.stacks import require_small
 from onnx_patch.ops.window_attention.windows import masked_pairs
 from onnx_patch.plugin.form import Deferred, Plugin, deferred_constant
 from onnx_patch.plugin.nodes import add_results
@@ -44,6 +46,16 @@ class _AttentionMatch(Match):
 
 @on_well_formed
 def _check(graph: Graph, softmax: Node) -> Match | None:
+    try:
+        return _match(graph, softmax)
+    except ModelError:
+        raise
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        # Inference lets nodes pass that could never run, and the arrays that stand for them clash.
+        raise Refusal("the shapes or attributes of its nodes contradict one another") from error
+
+
+def _match(graph: Graph, softmax: Node) -> Match | None:
     outline = find_outline(graph, softmax)
     if outline is None:
         return None
@@ -68,7 +80,7 @@ def _block(graph: Graph, outline: Outline) -> Block:
     tokens = [tensor for tensor in outline.sources if tensor.shape[-1] == channels]
     source = (tokens or outline.sources)[0]
     if is_static(source.shape):
-        return find_block(graph, outline.softmax, source)
+        return find_block(Reader(graph, outline.softmax, source))
     return find_varying_block(
         graph, outline, next((t for t in tokens if len(t.shape) == 4), source)
     )
@@ -82,8 +94,6 @@ def _plugin(graph: Graph, block: Block, dtype: DType) -> Plugin:
     if epsilon := reading.operands[0].epsilon:
         attributes.update(cosine=1, epsilon=epsilon)
     optional = {}
-    if not np.isfinite(reading.scales).all():
-        raise Refusal("its scale is not finite")
     if (reading.scales == reading.scales[0]).all():
         attributes["scale"] = float(reading.scales[0])
     else:
@@ -93,12 +103,14 @@ def _plugin(graph: Graph, block: Block, dtype: DType) -> Plugin:
         attributes["mask"] = mask
 
     weight = np.concatenate([_whole_packs(block, o.weight) for o in reading.operands], axis=1)
-    fill = np.concatenate([_whole_packs(block, o.bias) for o in reading.operands])
+    terms = [_whole_packs(block, operand.bias) for operand in reading.operands]
+    pairs = zip(terms, reading.operands, strict=True)
+    fill = np.concatenate([np.zeros_like(term) if o.is_padded_late else term for term, o in pairs])
     shape = (*_map_shape(block), len(fill))
 
     def qkv() -> Tensor:
         x = Expression(graph, block.source)
-        return _reshaped(_linear(x, weight, fill), shape, x)
+        return _reshaped(_linear(x, weight, np.concatenate(terms)), shape, x)
 
     bias = np.pad(tables, [(0, 0)] * 3 + [(0, -tables.shape[-1] % _PACK)]).astype(dtype)
     inputs = (Deferred(dtype, shape, qkv), *(deferred_constant(graph, a) for a in (bias, fill)))
@@ -123,7 +135,10 @@ def _whole_packs(block: Block, values: Array) -> Array:
 def _tables_and_mask(block: Block, rounding: float) -> tuple[Array, float]:
     """One table and the value of Swin's mask, or else four tables that have their masks."""
     partition, present = block.partitions[0], ~np.isnan(block.tables[:, 0, 0, 0])
-    tables = block.tables[present]
+    shape = (*block.tables.shape[:2], *(o.tokens.shape[1] for o in block.reading.operands[:2]))
+    require_small(*shape[1:])
+    every = np.broadcast_to(block.tables, shape)
+    tables = every[present]
     if (tables == tables[0]).all():
         return tables[:1], 0
     masked = masked_pairs(partition.window, partition.shift)[present]
@@ -133,7 +148,7 @@ def _tables_and_mask(block: Block, rounding: float) -> tuple[Array, float]:
         plain = tables[:1] - mask * masked[:1]
         if (abs(plain + mask * masked - tables) <= 2 * rounding * abs(mask) * masked).all():
             return plain, mask
-    return np.where(np.isnan(block.tables), 0, block.tables), 0
+    return np.where(np.isnan(every), 0, every), 0
 
 
 def _rewrite(graph: Graph, match: Match) -> None:

@@ -19,16 +19,12 @@ from onnx_patch.graph.dims import Dim, Shape, Symbol, is_static
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import Node, Tensor
 from onnx_patch.matching.walking import nodes_between
-from onnx_patch.ops.window_attention.block import (
-    Block,
-    confirm_attention,
-    confirm_routes,
-    find_block,
-)
+from onnx_patch.ops.window_attention.block import Block, confirm, find_block
 from onnx_patch.ops.window_attention.equalities import Equalities
 from onnx_patch.ops.window_attention.excerpt import Excerpt
 from onnx_patch.ops.window_attention.extents import Extent
 from onnx_patch.ops.window_attention.outline import Outline
+from onnx_patch.ops.window_attention.reading import Reader
 from onnx_patch.ops.window_attention.uniformity import check_uniformity
 
 _Same = Callable[[Dim, Dim], bool]
@@ -128,11 +124,12 @@ class _VaryingBlock:
     def prove(self) -> Block:
         graph = self.excerpt.graph
         assert self.softmax
+        reader = Reader(graph, self.softmax, self.source)
         # The last windows are not full, so that the padding and the crop show.
         sizes = [self._size(counts, [-2, -2]) for counts in _COUNTS]
         first, *others = [size for index, size in enumerate(sizes) if size not in sizes[:index]]
         self.excerpt.resize(first)
-        block = find_block(graph, self.softmax, self.source, self._may_end)
+        block = find_block(reader, self._may_end)
         found = block.partitions[0].shape
         if block.source is not self.source or found != self._map(first, found):
             raise Refusal("its input's axes are not the batch, height and width of its windows")
@@ -142,9 +139,7 @@ class _VaryingBlock:
             self.excerpt.resize(size)
             extents = self._map(size, found)
             try:
-                block = confirm_routes(graph, block, extents)
-                if size in others:
-                    confirm_attention(graph, block, self.softmax)
+                block = confirm(reader, block, extents, bias=size in others)
             except Refusal as refusal:
                 raise Refusal(f"{refusal}, with a map of {'x'.join(map(str, extents))}") from None
         source, output = (self.excerpt.originals[t.name] for t in (block.source, block.output))

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_patch.graph.ir import Array
-from onnx_patch.matching.rearranging import PADDING
 from onnx_patch.ops.window_attention.spec import ROLLS
+
+PADDING = -1
 
 
 @dataclass(frozen=True)
