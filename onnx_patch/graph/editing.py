@@ -88,6 +88,8 @@ class Graph:
         """The names of the user's nodes, whatever has become of them."""
         self.capability: tuple[int, int] | None = None
         """Of the GPU that will run it, if known. Like `usual`, it decides only worth."""
+        self.precision = "fp32"
+        """What its float32 nodes will be converted to. This too decides only worth."""
         self.legacy_half_pixel = False
         self._infer = infer
         self._scope = self.main

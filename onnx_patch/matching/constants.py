@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -50,6 +51,25 @@ def _gemm(graph: Graph, node: Node, arrays: Sequence[Array]) -> Array:
     return np.asarray(node.attrs.get("alpha", 1) * product + node.attrs.get("beta", 1) * sum(term))
 
 
+def _resize(graph: Graph, node: Node, arrays: Sequence[Array]) -> Array:
+    """As a table of relative positions is stretched to its window."""
+    x, shape = arrays[0], node.outputs[0].shape
+    usual = {"mode": "linear", "antialias": 0, "keep_aspect_ratio_policy": "stretch"}
+    given = {"mode": "nearest", **node.attrs}
+    centres = given.get("coordinate_transformation_mode", "half_pixel")
+    is_usual = x.dtype.kind == "f" and all(
+        given.get(key, usual[key]) == usual[key] for key in usual
+    )
+    if not is_usual or not node.input(3) or centres not in ("half_pixel", "pytorch_half_pixel"):
+        raise ValueError("only linear interpolation to given sizes is evaluated")
+    for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
+        if old != new:
+            is_first = new == 1 and centres != "half_pixel"
+            places = np.zeros(1) if is_first else (np.arange(new) + 0.5) * old / new - 0.5
+            x = np.apply_along_axis(functools.partial(np.interp, places, range(old)), axis, x)
+    return x
+
+
 _EVALUATORS = EVALUATORS | {
     "Clip": _clip,
     "Exp": lambda graph, node, arrays: np.exp(*arrays),
@@ -58,6 +78,7 @@ _EVALUATORS = EVALUATORS | {
     "MatMul": lambda graph, node, arrays: np.matmul(*arrays),
     "Pow": lambda graph, node, arrays: np.power(*arrays),
     "Relu": lambda graph, node, arrays: np.maximum(arrays[0], 0),
+    "Resize": _resize,
     "ScatterND": _scatter,
     "Sigmoid": lambda graph, node, arrays: 1 / (1 + np.exp(-arrays[0])),
 }

@@ -29,7 +29,7 @@ def graft(graph: Graph, target: Target) -> list[Entry]:
             return []
         # The old resizes take their new meaning as plugins, which are then lowered.
         policy, release = "required", None
-    graph.legacy_half_pixel = options.legacy_half_pixel
+    graph.legacy_half_pixel, graph.precision = options.legacy_half_pixel, options.precision
     patcher = _Patcher(graph, policy, frozenset(options.keep), release)
     patcher.sweep(PATTERNS)
     patcher.sweep(SINGLE_NODES)

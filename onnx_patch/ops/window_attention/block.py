@@ -11,9 +11,9 @@ from onnx_patch.errors import Refusal
 from onnx_patch.graph.dims import Shape
 from onnx_patch.graph.ir import Array, Tensor
 from onnx_patch.ops.window_attention.reading import Reader, Reading
-from onnx_patch.ops.window_attention.windows import Partition, find_partitions, token_slots
+from onnx_patch.ops.window_attention.windows import Partition, find_partitions
 
-_NOT_SWINS = "its tokens are not padded, rolled and cut into windows as in Swin"
+_NOT_SWINS = "its tokens are not padded, rolled and cut into windows as in Swin, or into grids"
 _OTHER_MASK = "its mask differs between windows in other ways than Swin's"
 _NOT_RESTORED = "its tokens do not return to where they came from"
 
@@ -30,15 +30,26 @@ class Block:
     tables: Array
     """[4 edges, heads, queries or 1, keys or 1]: the bias. An edge that no window has is NaN."""
 
+    @property
+    def has_bias(self) -> bool:
+        return bool(np.nan_to_num(self.tables).any())
+
+    @property
+    def depth(self) -> int:
+        return int(self.reading.operands[0].columns.shape[1])
+
 
 def find_block(reader: Reader, may_end: Callable[[Tensor], bool] = lambda tensor: True) -> Block:
     """The block at the size that the graph has."""
     reading = reader.read()
     query, key, _ = reading.operands
-    partitions = find_partitions(query.tokens, reader.maps(query))
-    if not partitions or not np.array_equal(query.tokens, key.tokens):
+    partitions = find_partitions(reading.queries, key.tokens, reading.pool, reader.maps(query))
+    if not partitions:
         raise Refusal(_NOT_SWINS)
-    output = next(filter(may_end, reader.restored(reading, token_slots(query.tokens))), None)
+    windows, sides = partitions[0].windows, tuple((len(v) + 1) // 2 for v in reading.relative)
+    if sides and not sides == windows.window == windows.keys == windows.queries:
+        raise Refusal("its relative positions are not along the sides of its windows")
+    output = next(filter(may_end, reader.restored(reading, partitions[0].result_slots())), None)
     if output is None:
         raise Refusal(_NOT_RESTORED)
     tables = _tables(reader, reading, partitions[0])
@@ -50,18 +61,15 @@ def confirm(reader: Reader, block: Block, shape: tuple[int, int, int], *, bias: 
     reading = reader.read()
     query, key, _ = reading.operands
     resized = (replace(partition, shape=shape) for partition in block.partitions)
-    partitions = [each for each in resized if np.array_equal(each.tokens(), query.tokens)]
-    if (
-        query.source is not block.source
-        or not partitions
-        or not np.array_equal(query.tokens, key.tokens)
-    ):
+    partitions = [each for each in resized if each.fits(reading.queries, key.tokens)]
+    if query.source is not block.source or not partitions:
         raise Refusal(_NOT_SWINS)
-    if not any(t is block.output for t in reader.restored(reading, token_slots(query.tokens))):
+    if not any(t is block.output for t in reader.restored(reading, partitions[0].result_slots())):
         raise Refusal(_NOT_RESTORED)
     pairs = zip(reading.operands, block.reading.operands, strict=True)
     same = all(a.is_like(b) for a, b in pairs) and reading.projection is block.reading.projection
-    if not same or not np.array_equal(reading.scales, block.reading.scales):
+    now, before = ([each.scales, *each.relative] for each in (reading, block.reading))
+    if not same or len(now) != len(before) or not all(map(np.array_equal, now, before)):
         raise Refusal("its heads differ from one size to another")
     if bias:
         tables = _tables(reader, reading, partitions[0])

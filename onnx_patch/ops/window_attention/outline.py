@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnx_patch.errors import Refusal
-from onnx_patch.graph.dims import is_static
+from onnx_patch.graph.dims import is_static, product
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import RESHAPES, Node, Tensor
 from onnx_patch.matching.walking import permutation, written_by
@@ -20,26 +20,34 @@ _MAX_NODES = 100
 @dataclass(frozen=True)
 class Outline:
     softmax: Node
-    cut: Node
-    """It gathers the tokens of each window."""
+    cut: Node | None
+    """It gathers the tokens of each window, if that comes before the linear layers."""
+    tokens: Tensor
+    """What the cut gives, or else what the linear layers read."""
     sources: list[Tensor]
-    """The map on its way to the cut, with its channels last. The earliest comes first."""
+    """The map on its way there, with its channels last. The earliest comes first."""
     results: list[Tensor]
     """The attention weights, and all that leads from them to where the block might end."""
 
 
 def find_outline(graph: Graph, softmax: Node) -> Outline | None:
-    """None for a softmax that is not attention among tokens which were cut into windows."""
+    """None for a softmax that is not attention in windows, or among all the pixels of a map."""
     before = list(_ancestors(graph, softmax))
     if not any(node.is_op("MatMul") and len(_data(graph, node)) == 2 for node, _ in before):
         return None
     cuts = [(node, early) for node, early in before if _is_cut(graph, node, early)]
-    if not cuts:
+    if cut := next((node for node, early in reversed(cuts) if early), None):
+        tokens, sources = cut.outputs[0], _sources(graph, cut.inputs[0])
+    elif layer := next((n for n, _ in before if _is_layer(graph, n) and n.op != "Conv"), None):
+        tokens, sources = layer.inputs[0], _sources(graph, layer.inputs[0])
+        maps = (t.shape[1:3] for t in sources if len(t.shape) == 4 and 1 not in t.shape[1:3])
+        if not cuts and (softmax.outputs[0].shape or [0])[-1] not in map(product, maps):
+            return None
+    else:
         return None
-    cut, early = cuts[-1]
-    if not early:
-        raise Refusal("its tokens are cut into windows after its linear layers")
-    return Outline(softmax, cut, _sources(graph, cut), _results(graph, softmax))
+    if not sources or not tokens.shape or not is_static(tokens.shape[-1:]):
+        raise Refusal("the shape of its input is unknown")
+    return Outline(softmax, cut, tokens, sources, _results(graph, softmax))
 
 
 def _data(graph: Graph, node: Node) -> list[Tensor]:
@@ -63,7 +71,7 @@ def _ancestors(graph: Graph, softmax: Node) -> Iterator[tuple[Node, bool]]:
             if not early or (len(_data(graph, earlier)) == 1 and not _is_layer(graph, earlier)):
                 found[earlier] = early
                 yield earlier, early
-                if not _is_cut(graph, earlier, early):
+                if not (early and _is_cut(graph, earlier, early)):
                     pending.append(earlier)
 
 
@@ -78,15 +86,11 @@ def _is_cut(graph: Graph, node: Node, early: bool) -> bool:
     return len(order) >= 6 or (early and len(order) >= 4 and order[-1] == len(order) - 1)
 
 
-def _sources(graph: Graph, cut: Node) -> list[Tensor]:
-    chain = [cut.inputs[0]]
+def _sources(graph: Graph, last: Tensor) -> list[Tensor]:
+    chain = [last]
     while len(chain) < _MAX_NODES and (earlier := _before(graph, chain[-1])):
         chain.append(earlier)
-    channels = (cut.outputs[0].shape or ())[-1:]
-    whole = [tensor for tensor in reversed(chain) if tensor.shape]
-    if not whole or not channels or not is_static(channels):
-        raise Refusal("the shape of its input is unknown")
-    return whole
+    return [tensor for tensor in reversed(chain) if tensor.shape]
 
 
 def _before(graph: Graph, tensor: Tensor) -> Tensor | None:

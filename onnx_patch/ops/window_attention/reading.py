@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,12 +20,14 @@ from onnx_patch.graph.ir import FLOAT_TYPES, Array, Node, Tensor
 from onnx_patch.matching.linear import Linear, find_linear
 from onnx_patch.matching.walking import scalar, written_by
 from onnx_patch.ops.window_attention.numbering import Numbering
+from onnx_patch.ops.window_attention.relative import read_axis_term
 from onnx_patch.ops.window_attention.scores import NOT_SCORES, Scores, read_scores
 from onnx_patch.ops.window_attention.tracing import Tracer, fixed_shape, is_traceable
 from onnx_patch.ops.window_attention.windows import PADDING
 
 # The floor of a length that has none. Only a vector of zeros is shorter, and it then has no result.
 _LEAST_LENGTH = 1e-30
+_MAX_POOL = 64
 _NOT_HEADS = "its queries, keys and values are not the heads of linear layers"
 _NOT_PROJECTED = "its heads are not merged and then projected by a linear layer"
 
@@ -67,6 +69,11 @@ class Operand:
 @dataclass(frozen=True)
 class Reading:
     operands: list[Operand]
+    pool: tuple[int, ...]
+    queries: Array
+    """[members of a pool, windows, slots]: each query is the maximum of those of these tokens."""
+    relative: list[Array]
+    """Nothing, or the vectors for the distances down and across."""
     scores: Scores
     scales: Array
     """[heads]"""
@@ -99,8 +106,10 @@ class Reader:
         windows, depth = math.prod(batches) // heads, mix.outputs[0].shape[-1]
         if scores.product.inputs[0].shape[-1] != depth:
             raise Refusal("its queries, keys and values differ in their channels")
+        shape = (windows, heads, queries, depth)
+        pool, members = self._queries(scores.product.inputs[0], shape)
         query, key, value = operands = [
-            self._operand(scores.product.inputs[0], (windows, heads, queries, depth)),
+            members[0],
             self._operand(scores.product.inputs[1], (windows, heads, depth, keys), (0, 1, 3, 2)),
             self._operand(mix.inputs[1], (windows, heads, keys, depth)),
         ]
@@ -116,7 +125,9 @@ class Reader:
             raise Refusal("its scale is not finite")
         if (scales != scales[0]).any():
             raise Refusal(NOT_SCORES)
-        return Reading(operands, scores, scales[0], projection, slots)
+        tokens = np.stack([member.tokens for member in members])
+        relative = self._relative(scores, query, shape) if scores.repeated else []
+        return Reading(operands, pool, tokens, relative, scores, scales[0], projection, slots)
 
     def maps(self, query: Operand) -> list[tuple[int, int, int]]:
         """The batches, heights and widths that the tokens have had."""
@@ -136,9 +147,9 @@ class Reader:
         for tensor, numbers in self._tracer.descendants(reading.projection.output):
             if math.prod(numbers.shape) == len(wanted) * channels:
                 rows = _whole_rows(numbers, channels)
-                if rows is not None and PADDING not in rows:
-                    if np.array_equal(reading.slots[rows], wanted):
-                        yield tensor
+                is_whole = rows is not None and PADDING not in rows
+                if is_whole and np.array_equal(reading.slots[rows], wanted):
+                    yield tensor
 
     def _linear(self, output: Tensor) -> Linear | None:
         if output.name not in self._linears:
@@ -147,6 +158,7 @@ class Reader:
 
     def _mix(self, weights: Tensor) -> Node:
         graph, shape = self.graph, fixed_shape(weights)
+        count = math.prod(shape)
         # A model in 16 bits may widen its softmax alone.
         while (cast := graph.sole_consumer(weights)) and cast.is_op("Cast"):
             if cast.outputs[0].dtype not in FLOAT_TYPES:
@@ -155,18 +167,52 @@ class Reader:
         for tensor, numbers in self._tracer.descendants(self._tracer.trace(weights).source):
             for node in graph.consumers(tensor):
                 reads = node.is_op("MatMul") and len(node.inputs) == 2 and node.inputs[0] is tensor
-                fits = numbers.shape[-2:] == shape[-2:] and math.prod(numbers.shape) == math.prod(
-                    shape
-                )
+                fits = numbers.shape[-2:] == shape[-2:] and math.prod(numbers.shape) == count
                 if reads and fits and numbers.equals(Numbering.of(numbers.shape)):
                     return node
         raise Refusal("its attention weights do not go straight into a product with the values")
 
+    def _queries(
+        self, tensor: Tensor, shape: tuple[int, ...]
+    ) -> tuple[tuple[int, ...], list[Operand]]:
+        """The size of their pools, and each member of those."""
+        if not written_by(self.graph, self._tracer.trace(tensor).source, "MaxPool"):
+            return (1, 1), [self._operand(tensor, shape)]
+        tracer = Tracer(self.graph, self._source, member=0)
+        first = self._operand(tensor, shape, tracer=tracer)
+        if len(tracer.pools) != 1 or (count := math.prod(tracer.pools[0])) > _MAX_POOL:
+            raise Refusal(_NOT_HEADS)
+        tracers = (Tracer(self.graph, self._source, member) for member in range(1, count))
+        others = [self._operand(tensor, shape, tracer=each) for each in tracers]
+        if not all(other.is_like(first) for other in others):
+            raise Refusal(_NOT_HEADS)
+        return tracer.pools[0], [first, *others]
+
+    def _relative(self, scores: Scores, query: Operand, shape: tuple[int, ...]) -> list[Array]:
+        terms = [read_axis_term(self.graph, self._tracer, term) for term in scores.repeated]
+        terms.sort(key=lambda term: term.axis)
+        if [term.axis for term in terms] != [0, 1] or query.epsilon:
+            raise Refusal(NOT_SCORES)
+        vectors, window = [], tuple((len(term.vectors) + 1) // 2 for term in terms)
+        for term in terms:
+            own = self._operand(term.queries, shape)
+            same = replace(own, factor=query.factor).is_like(query)
+            if not same or not np.array_equal(own.tokens, query.tokens):
+                raise Refusal("its relative positions are not multiplied by its queries")
+            if tuple(term.queries.shape[1:]) != (*window, shape[-1]):
+                raise Refusal(NOT_SCORES)
+            vectors.append(term.vectors * own.factor)
+        return vectors
+
     def _operand(
-        self, tensor: Tensor, shape: tuple[int, ...], order: tuple[int, ...] = (0, 1, 2, 3)
+        self,
+        tensor: Tensor,
+        shape: tuple[int, ...],
+        order: tuple[int, ...] = (0, 1, 2, 3),
+        tracer: Tracer | None = None,
     ) -> Operand:
         """`order` turns `shape` into [windows, heads, slots, depth]."""
-        split = traced = self._tracer.trace(tensor)
+        split = traced = (tracer or self._tracer).trace(tensor)
         numbers, epsilon = split.numbers.reshaped(*shape).transposed(*order), None
         if normalised := _normalised(self.graph, split.source):
             traced, epsilon = self._tracer.trace(normalised[0]), normalised[1]

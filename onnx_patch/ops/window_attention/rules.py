@@ -1,4 +1,4 @@
-"""Swin's window attention, from the pad, roll and partition to their undoing.
+"""Attention in windows, from the pad, roll and partition to their undoing.
 
 Implementations spell the rearranging in many ways, so it is run on element numbers and compared
 with what the plugin does. The linear layers act on each token alone, so they move outside it:
@@ -8,8 +8,8 @@ with what the plugin does. The linear layers act on each token alone, so they mo
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
@@ -25,14 +25,21 @@ from onnx_patch.ops.window_attention.block import Block, find_block
 from onnx_patch.ops.window_attention.outline import Outline, find_outline
 from onnx_patch.ops.window_attention.reading import Reader
 from onnx_patch.ops.window_attention.sizes import find_varying_block
+from onnx_patch.ops.window_attention.spec import Windows
 from onnx_patch.ops.window_attention.stacks import require_small
 from onnx_patch.ops.window_attention.windows import masked_pairs
 from onnx_patch.plugin.form import Deferred, Plugin, deferred_constant
 from onnx_patch.plugin.nodes import add_results
 
 # The tuned kernels' limits. The generic path would be slower than TensorRT.
-_MAX_DEPTH = 64
-_MAX_TOKENS = 256
+_MAX_DEPTH = 128
+# Those of the kernels that take a whole window at once, which alone take float32.
+_WHOLE_WINDOW_DEPTH = 64
+_WHOLE_WINDOW_TOKENS = 256
+# Before it, those kernels have no tensor cores.
+_AMPERE = (8, 0)
+# Plain attention with such heads is one kernel in TensorRT too.
+_FUSED_DEPTHS = (16, 32, 64, 128)
 # The kernels read this many channels of a head, or of a row of the bias, at once.
 _PACK = 8
 # The types that plugins take, each with the rounding in a sum of a bias and a mask.
@@ -60,23 +67,40 @@ def _match(graph: Graph, softmax: Node) -> Match | None:
     if outline is None:
         return None
     weights = softmax.outputs[0]
-    slots = (weights.shape or [0])[-1]
-    if isinstance(slots, int) and slots > _MAX_TOKENS:
-        raise Refusal(f"only windows of up to {_MAX_TOKENS} tokens have a tuned kernel")
-    if (dtype := outline.cut.outputs[0].dtype) not in _ROUNDING:
+    if (dtype := outline.tokens.dtype) not in _ROUNDING:
         raise Refusal(f"TensorRT plugins do not take {dtype}")
     readers = [node for node in graph.consumers(weights) if not node.is_op("Shape")]
     if len(readers) > 1 or graph.is_output(weights):
         raise Refusal("its attention weights are needed elsewhere too")
     block = _block(graph, outline)
-    if block.reading.operands[0].weight.shape[1] > _MAX_DEPTH * len(block.reading.scales):
+    if block.depth > _MAX_DEPTH:
         raise Refusal(f"only heads of up to {_MAX_DEPTH} channels have a tuned kernel")
     nodes = nodes_between(graph, [block.source], block.output)
     return _AttentionMatch(_plugin(graph, block, dtype), nodes, [block.output], block=block)
 
 
+def _worth(graph: Graph, match: Match) -> str:
+    assert isinstance(match, _AttentionMatch)
+    block, qkv = match.block, match.plugin.inputs[0]
+    if graph.capability and graph.capability < _AMPERE:
+        raise Refusal("the plugin is tuned for the tensor cores of Ampere and later GPUs")
+    if not _takes_whole_windows(block) and qkv.dtype == FLOAT32 and graph.precision == "fp32":
+        raise Refusal("attention of this kind has a tuned kernel only in fp16 and bf16")
+    is_plain = not block.has_bias and not block.reading.relative
+    if is_plain and block.partitions[0].counts == (1, 1) and block.depth in _FUSED_DEPTHS:
+        raise Refusal("TensorRT has a kernel for attention with no windows and no bias")
+    return f"one kernel replaces {len(match.nodes)} nodes"
+
+
+def _takes_whole_windows(block: Block) -> bool:
+    windows = block.partitions[0].windows
+    is_plain = windows.queries == windows.keys and not windows.grid and not block.reading.relative
+    is_small = math.prod(windows.window) <= _WHOLE_WINDOW_TOKENS
+    return is_plain and is_small and block.depth <= _WHOLE_WINDOW_DEPTH
+
+
 def _block(graph: Graph, outline: Outline) -> Block:
-    channels = outline.cut.outputs[0].shape[-1]
+    channels = outline.tokens.shape[-1]
     tokens = [tensor for tensor in outline.sources if tensor.shape[-1] == channels]
     source = (tokens or outline.sources)[0]
     if is_static(source.shape):
@@ -87,10 +111,10 @@ def _block(graph: Graph, outline: Outline) -> Block:
 
 
 def _plugin(graph: Graph, block: Block, dtype: DType) -> Plugin:
-    reading, partition = block.reading, block.partitions[0]
-    attributes: dict[str, Any] = {"window": partition.window, "shift": partition.shift}
-    if partition.roll != "padded":
-        attributes["roll"] = partition.roll
+    reading, windows = block.reading, block.partitions[0].windows
+    usual = asdict(Windows(windows.window))
+    attributes = {name: value for name, value in asdict(windows).items() if value != usual[name]}
+    attributes.update(window=windows.window, shift=windows.shift)
     if epsilon := reading.operands[0].epsilon:
         attributes.update(cosine=1, epsilon=epsilon)
     optional = {}
@@ -98,9 +122,17 @@ def _plugin(graph: Graph, block: Block, dtype: DType) -> Plugin:
         attributes["scale"] = float(reading.scales[0])
     else:
         optional["scales"] = deferred_constant(graph, reading.scales.astype(FLOAT32))
-    tables, mask = _tables_and_mask(block, _ROUNDING[dtype])
-    if mask:
-        attributes["mask"] = mask
+    if reading.relative:
+        if block.has_bias:
+            raise Refusal("it has a table or a mask besides its relative positions")
+        vectors = np.pad(np.concatenate(reading.relative), [(0, 0), (0, -block.depth % _PACK)])
+        optional["relative"] = deferred_constant(graph, vectors.astype(dtype))
+    bias = np.zeros((1, len(reading.scales), 1, 1), dtype)
+    if block.has_bias or _takes_whole_windows(block):
+        tables, mask = _tables_and_mask(block, _ROUNDING[dtype])
+        bias = np.pad(tables, [(0, 0)] * 3 + [(0, -tables.shape[-1] % _PACK)]).astype(dtype)
+        if mask:
+            attributes["mask"] = mask
 
     weight = np.concatenate([_whole_packs(block, o.weight) for o in reading.operands], axis=1)
     terms = [_whole_packs(block, operand.bias) for operand in reading.operands]
@@ -112,7 +144,6 @@ def _plugin(graph: Graph, block: Block, dtype: DType) -> Plugin:
         x = Expression(graph, block.source)
         return _reshaped(_linear(x, weight, np.concatenate(terms)), shape, x)
 
-    bias = np.pad(tables, [(0, 0)] * 3 + [(0, -tables.shape[-1] % _PACK)]).astype(dtype)
     inputs = (Deferred(dtype, shape, qkv), *(deferred_constant(graph, a) for a in (bias, fill)))
     return Plugin("GraftWindowAttention", inputs, attributes, optional)
 
@@ -134,17 +165,17 @@ def _whole_packs(block: Block, values: Array) -> Array:
 
 def _tables_and_mask(block: Block, rounding: float) -> tuple[Array, float]:
     """One table and the value of Swin's mask, or else four tables that have their masks."""
-    partition, present = block.partitions[0], ~np.isnan(block.tables[:, 0, 0, 0])
+    windows, present = block.partitions[0].windows, ~np.isnan(block.tables[:, 0, 0, 0])
     shape = (*block.tables.shape[:2], *(o.tokens.shape[1] for o in block.reading.operands[:2]))
     require_small(*shape[1:])
     every = np.broadcast_to(block.tables, shape)
     tables = every[present]
     if (tables == tables[0]).all():
         return tables[:1], 0
-    masked = masked_pairs(partition.window, partition.shift)[present]
-    telling = np.broadcast_to(masked[-1] != masked[0], tables.shape[1:])
-    if telling.any() and np.isfinite(tables).all():
-        mask = float(np.median((tables[-1] - tables[0])[telling]))
+    if any(windows.shift) and np.isfinite(tables).all():
+        masked = masked_pairs(windows.window, windows.shift)[present]
+        telling = np.broadcast_to(masked[-1] != masked[0], tables.shape[1:])
+        mask = float(np.median((tables[-1] - tables[0])[telling])) if telling.any() else 0
         plain = tables[:1] - mask * masked[:1]
         if (abs(plain + mask * masked - tables) <= 2 * rounding * abs(mask) * masked).all():
             return plain, mask
@@ -178,4 +209,4 @@ def _linear(x: Expression, weight: Array, bias: Array) -> Expression:
     return tokens @ x.constant(np.ascontiguousarray(weight)) + x.constant(bias)
 
 
-PATTERNS = (Rule("window_attention", ("Softmax",), _check, _rewrite),)
+PATTERNS = (Rule("window_attention", ("Softmax",), _check, _rewrite, _worth),)

@@ -1,6 +1,6 @@
 """Takes apart what a softmax reads.
 
-scores = scales * query @ key^T + constants
+scores = scales * query @ key^T + constants + terms that are repeated along some axis
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ class Scores:
     product: Node
     scales: Array
     constants: list[Term]
+    repeated: list[Term]
 
     def bias(self, graph: Graph) -> Stack:
         """The sum of the constants, for each head of each window."""
@@ -55,7 +56,7 @@ def read_scores(graph: Graph, scores: Tensor) -> Scores:
     shape = fixed_shape(scores)
     require_small(*shape[:-2])
     pending = [Term(scores, shape, np.ones(math.prod(shape[:-2]), FLOAT32))]
-    products, constants = [], []
+    products, constants, repeated = [], [], []
     for term in pending:
         if len(pending) > _MAX_NODES:
             raise Refusal(NOT_SCORES)
@@ -69,13 +70,15 @@ def read_scores(graph: Graph, scores: Tensor) -> Scores:
             pending += [Term(operand, term.shape, term.scales) for operand in add.inputs]
         elif is_whole and in_matrices and (node := written_by(graph, term.tensor, "MatMul")):
             products.append((node, term.scales))
-        elif is_whole and (earlier := _before(graph, term, in_matrices)):
+        elif not is_whole:
+            repeated.append(term)
+        elif earlier := _before(graph, term, in_matrices):
             pending.append(earlier)
         else:
             raise Refusal(NOT_SCORES)
     if len(products) != 1:
         raise Refusal(NOT_SCORES)
-    return Scores(*products[0], constants)
+    return Scores(*products[0], constants, repeated)
 
 
 def _before(graph: Graph, term: Term, in_matrices: bool) -> Term | None:
@@ -89,8 +92,8 @@ def _before(graph: Graph, term: Term, in_matrices: bool) -> Term | None:
     if scaled := scaling(graph, node):
         return Term(scaled[0], term.shape, term.scales * scaled[1])
     for operand, factor in either_order(node) if node.op == "Mul" and in_matrices else ():
-        if set(fixed_shape(factor)[-2:]) == {1}:
-            if (values := constant_value(graph, factor)) is not None:
-                each = np.broadcast_to(values.astype(FLOAT32), (*term.shape[:-2], 1, 1))
-                return Term(operand, term.shape, term.scales * each.ravel())
+        is_per_head = set(fixed_shape(factor)[-2:]) == {1}
+        if is_per_head and (values := constant_value(graph, factor)) is not None:
+            each = np.broadcast_to(values.astype(FLOAT32), (*term.shape[:-2], 1, 1))
+            return Term(operand, term.shape, term.scales * each.ravel())
     return None

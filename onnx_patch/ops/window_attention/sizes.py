@@ -58,6 +58,8 @@ def find_varying_block(graph: Graph, outline: Outline, source: Tensor) -> Block:
 
 
 def _window(outline: Outline, axis: int) -> int:
+    if outline.cut is None:
+        raise Refusal("its height or width varies, and it is not cut before its linear layers")
     shape = outline.cut.inputs[0].shape
     side = shape[2 * axis] if shape and len(shape) == 6 else None
     if not isinstance(side, int) or side < 1:
@@ -133,6 +135,9 @@ class _VaryingBlock:
         found = block.partitions[0].shape
         if block.source is not self.source or found != self._map(first, found):
             raise Refusal("its input's axes are not the batch, height and width of its windows")
+        windows = block.partitions[0].windows
+        if self.extents and (windows.grid or windows.queries != windows.keys):
+            raise Refusal("its height or width varies, and it has a grid, an overlap or a pool")
         self.excerpt.resize({})
         check_uniformity(graph, block.output, first, list(self.extents.values()))
         for size in itertools.chain(others, self._small_sizes()):

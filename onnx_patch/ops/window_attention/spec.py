@@ -14,7 +14,7 @@ from onnx_patch.plugin.form import Plugin
 from onnx_patch.plugin.spec import FLAG, Choice, Integers, Number, Port, Role, Spec, optional
 
 ROLLS = ("padded", "unpadded", "unpadded_clamped")
-_MAX_SIDE = 1024
+MAX_SIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,24 @@ class Windows:
             tuple(checks.integers(given, name, [least] * 2, least))
             for name, least in (("window", 1), ("shift", 0), ("overlap", 0), ("pool", 1))
         )
-        grid, pools = checks.flag(given, "grid"), max(pool) > 1
-        if any(map(operator.ge, shift, window)):
-            raise ModelError(f"shift {list(shift)} must be smaller than window {list(window)}")
-        if any(map(operator.mod, window, pool)):
-            raise ModelError(f"pool {list(pool)} must divide window {list(window)}")
-        if any(shift) + any(overlap) + pools + grid > 1:
-            raise ModelError("only one of shift, overlap, pool and grid may be set")
-        if "relative" in plugin.optional and (any(overlap) or pools or given.get("cosine")):
+        grid, roll = checks.flag(given, "grid"), checks.choice(given, "roll", ROLLS)
+        windows = Windows(window, shift, overlap, pool, grid, roll)
+        if fault := windows.fault():
+            raise ModelError(fault)
+        if "relative" in plugin.optional and (
+            windows.queries != windows.keys or given.get("cosine")
+        ):
             raise ModelError("relative positions do not go with overlap, pool or cosine")
-        return Windows(window, shift, overlap, pool, grid, checks.choice(given, "roll", ROLLS))
+        return windows
+
+    def fault(self) -> str | None:
+        if not all(0 <= steps < side for steps, side in zip(self.shift, self.window, strict=True)):
+            return f"shift {list(self.shift)} must be smaller than window {list(self.window)}"
+        if any(map(operator.mod, self.window, self.pool)):
+            return f"pool {list(self.pool)} must divide window {list(self.window)}"
+        if any(self.shift) + any(self.overlap) + (max(self.pool) > 1) + self.grid > 1:
+            return "only one of shift, overlap, pool and grid may be set"
+        return None
 
     @property
     def queries(self) -> tuple[int, ...]:
@@ -93,10 +101,10 @@ SPECS = (
         [Port("y")],
         _outputs,
         {
-            "window": Integers((1, 1), 1, _MAX_SIDE),
-            "shift": Integers((0, 0), 0, _MAX_SIDE),
-            "overlap": Integers((0, 0), 0, _MAX_SIDE),
-            "pool": Integers((1, 1), 1, _MAX_SIDE),
+            "window": Integers((1, 1), 1, MAX_SIDE),
+            "shift": Integers((0, 0), 0, MAX_SIDE),
+            "overlap": Integers((0, 0), 0, MAX_SIDE),
+            "pool": Integers((1, 1), 1, MAX_SIDE),
             "grid": FLAG,
             "roll": Choice(ROLLS),
             "scale": Number(1.0),

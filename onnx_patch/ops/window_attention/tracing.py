@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -41,10 +42,12 @@ def fixed_shape(tensor: Tensor) -> tuple[int, ...]:
 
 
 class Tracer:
-    """It never goes back past `stop`."""
+    """It never goes back past `stop`. Given `member`, a MaxPool picks that one of each pool."""
 
-    def __init__(self, graph: Graph, stop: Tensor) -> None:
-        self._graph, self._stop = graph, stop
+    def __init__(self, graph: Graph, stop: Tensor, member: int | None = None) -> None:
+        self._graph, self._stop, self._member = graph, stop, member
+        self.pools: list[tuple[int, ...]] = []
+        """The sizes of those that it has passed."""
         self._known: dict[str, Rearranged] = {}
 
     def trace(self, tensor: Tensor, depth: int = _MAX_DEPTH) -> Rearranged:
@@ -76,6 +79,8 @@ class Tracer:
                         pending.append(output)
 
     def _through(self, node: Node, output: Tensor, depth: int) -> Rearranged | None:
+        if node.is_op("MaxPool") and output is node.outputs[0] and self._member is not None:
+            return self._through_pool(node, self.trace(node.inputs[0], depth), self._member)
         scaled = scaling(self._graph, node)
         if not scaled and not node.is_op(*MOVES):
             return None
@@ -92,6 +97,20 @@ class Tracer:
         if moved is None or moved.shape != tuple(output.shape):
             return None
         return Rearranged(first.source, moved, first.factor * (scaled[1] if scaled else 1))
+
+    def _through_pool(self, node: Node, given: Rearranged, member: int) -> Rearranged | None:
+        size, attributes = tuple(node.attrs["kernel_shape"]), node.attrs
+        plain = set(attributes.get("dilations", [1])) == {1} and not any(attributes.get("pads", []))
+        plain = plain and attributes.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+        if not plain or len(size) != 2 or tuple(attributes.get("strides", (1, 1))) != size:
+            return None
+        numbers = given.numbers
+        if given.factor != 1 or any(map(operator.mod, numbers.shape[2:], size)):
+            return None
+        for axis, first in enumerate(divmod(member, size[1]), 2):
+            numbers = numbers.picked(axis, np.arange(first, numbers.shape[axis], size[axis - 2]))
+        self.pools.append(size)
+        return Rearranged(given.source, numbers)
 
     def _move(self, node: Node, output: Tensor, operands: list[Numbering]) -> Numbering | None:
         numbers, axis = operands[0], node.attrs.get("axis", 0)

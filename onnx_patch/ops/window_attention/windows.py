@@ -1,76 +1,113 @@
-"""Swin's partition of a feature map into windows, as arrays of token numbers."""
+"""The plugin's partition of a feature map into windows, as arrays of token numbers."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnx_patch.graph.ir import Array
-from onnx_patch.ops.window_attention.spec import ROLLS
+from onnx_patch.ops.window_attention.spec import MAX_SIDE, ROLLS, Windows
 
 PADDING = -1
 
 
 @dataclass(frozen=True)
 class Partition:
-    """Pad at the bottom and the right, roll up and left by `shift`, and cut into windows."""
+    """Pad at the bottom and the right, roll up and left, and cut into windows."""
 
     shape: tuple[int, int, int]
     """Batch, height and width."""
-    window: tuple[int, int]
-    shift: tuple[int, int]
-    roll: str
+    windows: Windows
 
     @property
-    def grid(self) -> tuple[int, int]:
+    def counts(self) -> tuple[int, int]:
         """Rows and columns of windows."""
-        return -(-self.shape[1] // self.window[0]), -(-self.shape[2] // self.window[1])
+        tall, wide = self.windows.window
+        return -(-self.shape[1] // tall), -(-self.shape[2] // wide)
 
-    def tokens(self) -> Array:
-        """[windows, slots]: the token in each slot of each window, or PADDING."""
-        batch, height, width = self.shape
-        (rows, columns), (tall, wide) = self.grid, self.window
-        numbers = np.full((batch, rows * tall, columns * wide), PADDING)
-        numbers[:, :height, :width] = np.arange(batch * height * width).reshape(self.shape)
-        rolled = numbers if self.roll == "padded" else numbers[:, :height, :width]
-        for axis, shift in enumerate(self.shift, 1):
-            if self.roll != "unpadded_clamped" or shift < rolled.shape[axis]:
-                rolled[...] = np.roll(rolled, -shift, axis)
-        cut = numbers.reshape(batch, rows, tall, columns, wide).swapaxes(2, 3)
-        return cut.reshape(-1, tall * wide)
+    def fits(self, queries: Array, keys: Array) -> bool:
+        """Whether the plugin puts these tokens in these slots."""
+        if self.shape[0] * math.prod(self.counts) != len(keys):
+            return False
+        own_keys = self._cut(self.windows.overlap).reshape(len(keys), -1)
+        return np.array_equal(own_keys, keys) and np.array_equal(self._queries(), queries)
+
+    def result_slots(self) -> Array:
+        """For each token of the result, its place among the queries of all windows."""
+        # A pool's last token exists only if all do.
+        last = self._queries()[-1].ravel()
+        return np.argsort(last)[np.count_nonzero(last == PADDING) :]
 
     def edges(self) -> Array:
         """For each window, 2 if it is in the last row, plus 1 if it is in the last column."""
-        edges = np.zeros((self.shape[0], *self.grid), np.int64)
+        edges = np.zeros((self.shape[0], *self.counts), np.int64)
         edges[:, -1, :] += 2
         edges[:, :, -1] += 1
         return edges.ravel()
 
+    def _queries(self) -> Array:
+        """[members of a pool, windows, slots]"""
+        cut, (tall, wide) = self._cut((0, 0)), self.windows.pool
+        members = [cut[:, i::tall, j::wide] for i, j in np.ndindex(tall, wide)]
+        return np.reshape(members, (len(members), len(cut), -1))
 
-def find_partitions(tokens: Array, shapes: Iterable[tuple[int, int, int]]) -> list[Partition]:
+    def _cut(self, overlap: tuple[int, ...]) -> Array:
+        """[windows, rows, columns]: the token in each slot, or PADDING."""
+        (batch, height, width), windows = self.shape, self.windows
+        (rows, columns), (tall, wide), (up, left) = self.counts, windows.window, overlap
+        numbers = np.full((batch, rows * tall + 2 * up, columns * wide + 2 * left), PADDING)
+        unpadded = numbers[:, up : up + height, left : left + width]
+        unpadded[...] = np.arange(batch * height * width).reshape(self.shape)
+        rolled = numbers if windows.roll == "padded" else unpadded
+        for axis, shift in enumerate(windows.shift, 1):
+            if windows.roll != "unpadded_clamped" or shift < rolled.shape[axis]:
+                rolled[...] = np.roll(rolled, -shift, axis)
+        sides = (tall + 2 * up, wide + 2 * left)
+        if windows.grid:
+            cut = numbers.reshape(batch, tall, rows, wide, columns).transpose(0, 2, 4, 1, 3)
+        else:
+            cut = np.lib.stride_tricks.sliding_window_view(numbers, (1, *sides))[:, ::tall, ::wide]
+        return cut.reshape(-1, *sides)
+
+
+def find_partitions(
+    queries: Array, keys: Array, pool: tuple[int, ...], shapes: Iterable[tuple[int, int, int]]
+) -> list[Partition]:
     """The partitions, of a map with one of `shapes`, that put the tokens in these slots.
 
     They differ only in their rolls, which another size may tell apart.
     """
-    slots = tokens.shape[1]
-    for shape, tall in itertools.product(shapes, range(1, slots + 1)):
-        shift = divmod(int(tokens[0, 0]), shape[2])
-        if slots % tall == 0 and 0 <= shift[0] < tall and shift[1] < slots // tall:
-            trials = (Partition(shape, (tall, slots // tall), shift, roll) for roll in ROLLS)
-            if found := [trial for trial in trials if np.array_equal(trial.tokens(), tokens)]:
+    for grid, shape in itertools.product((0, 1), shapes):
+        shift = divmod(int(queries[0, 0, 0]), shape[2])
+        for window, overlap in _sides(len(queries) * queries.shape[2], keys.shape[1]):
+            every = (Windows(window, shift, overlap, pool, grid, roll) for roll in ROLLS)
+            trials = (Partition(shape, each) for each in every if not each.fault())
+            if found := [trial for trial in trials if trial.fits(queries, keys)]:
                 return found
     return []
 
 
-def token_slots(tokens: Array) -> Array:
-    """For each token, its place among the slots of all windows."""
-    return np.argsort(tokens.ravel())[np.count_nonzero(tokens == PADDING) :]
+def _sides(slots: int, keys: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Each window of so many slots, with an overlap that gives it so many keys."""
+    windows, reaches = (
+        [
+            (tall, n // tall)
+            for tall in range(1, MAX_SIDE + 1)
+            if n % tall == 0 and n // tall <= MAX_SIDE
+        ]
+        for n in (slots, keys)
+    )
+    for window, reach in itertools.product(windows, reaches):
+        more = [outer - inner for outer, inner in zip(reach, window, strict=True)]
+        if all(each >= 0 and each % 2 == 0 for each in more):
+            yield window, tuple(each // 2 for each in more)
 
 
-def masked_pairs(window: tuple[int, int], shift: tuple[int, int]) -> Array:
+def masked_pairs(window: tuple[int, ...], shift: tuple[int, ...]) -> Array:
     """[4 edges, 1, slots, slots]: the pairs of tokens that only the roll made neighbours."""
     down, across = np.indices(window).reshape(2, -1)
     wrapped = 2 * (down >= window[0] - shift[0]) + (across >= window[1] - shift[1])
