@@ -183,6 +183,15 @@ def test_subgraphs_are_searched(flag):
     ] * 2
 
 
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_branch_that_is_always_taken_replaces_its_if(flag):
+    model = branching(depth=2)
+    model.graph.input.pop()
+    model.graph.initializer.append(numpy_helper.from_array(np.array(flag), "flag"))
+    kinds = op_types(round_trip(model, X))
+    assert "GraftPad" in kinds and "If" not in kinds
+
+
 def test_loop_variables_may_grow():
     steps = [
         make_node("Shape", ["grown"], ["shape"]),

@@ -31,7 +31,31 @@ def infer_graph(graph: Graph, *, fold: bool) -> None:
             # A loop's variables may change shape from one trip to the next.
             _adopt_declared(graph, tensor, trust_extents=False)
     for node in nodes:
-        infer_node(graph, node, fold=fold)
+        if not (fold and node.is_op("If") and _inline_known_branch(graph, node)):
+            infer_node(graph, node, fold=fold)
+
+
+def _inline_known_branch(graph: Graph, node: Node) -> bool:
+    """Exporters leave an If on sizes that turn out to be fixed, which would hide what it gives."""
+    condition, outputs = graph.constant(node.input(0)), list(node.outputs)
+    if condition is None or condition.size != 1:
+        return False
+    taken = node.attrs.get("then_branch" if condition.any() else "else_branch")
+    if not any(taken is body for body in node.bodies) or len(taken.outputs) != len(outputs):
+        return False
+    if taken.inputs or any(t.dtype is None or not t.name for t in taken.outputs):
+        return False
+    moved, taken.nodes = [inner for inner in taken.nodes if not inner.removed], []
+    for inner in moved:
+        inner.scope = node.scope
+    node.scope.nodes.extend(moved)
+    graph.work_at(node)
+    pairs = zip(taken.outputs, outputs, strict=True)
+    moved += [graph.add_node("Identity", [inner], [outer], {}) for inner, outer in pairs]
+    # The branch's results could not be folded while they were its outputs.
+    for inner in moved:
+        infer_node(graph, inner)
+    return True
 
 
 def infer_node(graph: Graph, node: Node, *, fold: bool = True) -> None:
