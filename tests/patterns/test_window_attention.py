@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import onnx_patch
+from onnx_patch import pipeline
+from onnx_patch.target import Options, Target
 from tests.patterns.checks import assert_same, export, patched, plugins, refusal
-from tests.support.onnx_models import noise, op_types, run_onnxruntime
+from tests.support.onnx_models import attributes_of, noise, op_types, run_onnxruntime
 
 torch = pytest.importorskip("torch")
 swin = pytest.importorskip("torchvision.models.swin_transformer")
@@ -32,8 +34,8 @@ def assert_replaced(model, feeds, count=1, **options):
     return result
 
 
-def assert_kept(model, reason):
-    result = onnx_patch.patch(model)
+def assert_kept(model, reason, **options):
+    result = onnx_patch.patch(model, **options)
     assert not plugins(result)["GraftWindowAttention"]
     assert reason in refusal(result, "window_attention")
 
@@ -185,7 +187,7 @@ def test_weights_that_are_read_elsewhere_are_kept():
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ({"depth": 72}, "64 channels"),
+        ({"depth": 136}, "128 channels"),
         ({"roll": (-1, 1)}, "as in Swin"),
         ({"roll": (4, 1)}, "as in Swin"),
         ({"unroll": (1, 2)}, "do not return"),
@@ -218,9 +220,47 @@ def test_a_mask_of_another_kind_on_the_edges():
     assert (4, 1, 9, 16) in weight_shapes(assert_replaced(*attention(mask=mask)))
 
 
-def test_windows_past_the_kernels_limit_are_reported():
-    layer = swin.ShiftedWindowAttention(8, [24, 24], [0, 0], num_heads=1)
-    assert_kept(export(layer, {"x": noise(1, 24, 48, 8)}), "256 tokens")
+def test_shifted_windows_of_over_256_tokens():
+    layer = randomised(swin.ShiftedWindowAttention(8, [18, 18], [9, 9], num_heads=1))
+    feeds = {"x": noise(1, 20, 36, 8)}
+    assert_replaced(export(layer, feeds), feeds, plugins="all")
+
+
+def test_a_static_map_of_any_size():
+    """It has 2^29 scores. Only the file says so: the export is of a small map."""
+    layer = swin.ShiftedWindowAttention(64, [8, 8], [4, 4], num_heads=8)
+    model = export(layer, {"x": noise(1, 16, 24, 64)}, dynamic=varying(False, 1, 2))
+    for dim in model.graph.input[0].type.tensor_type.shape.dim[1:3]:
+        dim.dim_value = 1024
+    assert attributes_of(onnx_patch.patch(model).model, "GraftWindowAttention")["mask"] == -100
+
+
+def test_a_mask_that_does_not_broadcast_is_declined():
+    layer = swin.ShiftedWindowAttention(8, [4, 4], [2, 2], num_heads=2)
+    model = export(layer, {"x": noise(2, 9, 16, 8)}, dynamic=varying(False, 0, 1, 2))
+    writers = {node.output[0]: node for node in model.graph.node}
+    add = writers[
+        writers[next(n for n in writers.values() if n.op_type == "Softmax").input[0]].input[0]
+    ]
+    # The mask's axis of windows now meets the heads.
+    inner = writers[writers[add.input[1]].input[0]]
+    inner.input[1] = writers[add.input[1]].input[1]
+    model.graph.node.remove(inner)
+    model.graph.node.insert(list(model.graph.node).index(writers[add.input[1]]), inner)
+    assert_kept(model, "contradict")
+
+
+def matched(model, capability=None, **options):
+    target = Target(Options(**options), capability=capability)
+    return pipeline.run(model, target, until=pipeline.Stage.MATCH)
+
+
+def test_a_plugin_is_chosen_only_where_its_kernel_is_fast():
+    (narrow, _), (wide, _) = attention(), attention(depth=72)
+    assert plugins(matched(narrow, (8, 6))) and plugins(matched(wide, precision="fp16"))
+    assert "Ampere" in refusal(matched(narrow, (7, 5), precision="fp16"), "window_attention")
+    assert "only in fp16" in refusal(matched(wide), "window_attention")
+    assert plugins(matched(wide, (7, 5), plugins="all"))["GraftWindowAttention"]
 
 
 def test_ordinary_attention_is_no_candidate():

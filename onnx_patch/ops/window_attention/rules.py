@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -113,8 +114,8 @@ def _block(graph: Graph, outline: Outline) -> Block:
 def _plugin(graph: Graph, block: Block, dtype: DType) -> Plugin:
     reading, windows = block.reading, block.partitions[0].windows
     usual = asdict(Windows(windows.window))
-    attributes = {name: value for name, value in asdict(windows).items() if value != usual[name]}
-    attributes.update(window=windows.window, shift=windows.shift)
+    attributes: dict[str, Any] = {"window": windows.window, "shift": windows.shift}
+    attributes.update(item for item in asdict(windows).items() if item not in usual.items())
     if epsilon := reading.operands[0].epsilon:
         attributes.update(cosine=1, epsilon=epsilon)
     optional = {}

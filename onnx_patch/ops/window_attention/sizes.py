@@ -154,7 +154,7 @@ class _VaryingBlock:
     def _may_end(self, tensor: Tensor) -> bool:
         """Whether it is a map or a list of tokens, which the rewrite knows how to shape."""
         batch, *rest = self.excerpt.shapes[tensor.name]
-        if batch != self.shape[0] or not is_static(rest[-1:]):
+        if batch != self.shape[0] or len(rest) > 3 or not is_static(rest[-1:]):
             return False
         return is_static(rest) or rest[:-1] in (
             list(self.shape[1:-1]),
