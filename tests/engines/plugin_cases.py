@@ -339,6 +339,25 @@ def window_attention_of_cosines(w):
 
 
 @case
+def window_attention_with_relative_positions(w):
+    inputs = (
+        w.input("qkv", ("n", "h", "w", 96)),
+        w.weight(1, 2, 1, 1),
+        w.weight(96),
+        w.weight(14, 16),
+    )
+    return w.plugin(
+        "GraftWindowAttention", *inputs, optional_inputs="relative", window=[5, 3], scale=0.2
+    )
+
+
+@case
+def window_attention_of_pooled_queries(w):
+    inputs = w.input("qkv", ("n", "h", "w", 96)), w.weight(1, 2, 1, 1), w.weight(96)
+    return w.plugin("GraftWindowAttention", *inputs, window=[4, 4], pool=[2, 2], scale=0.2)
+
+
+@case
 def deform_attention(w):
     """One level has the size of an image, and the other is twice as large each way."""
     small, large = w.input("x", ("n", 16, "h", "w")), w.input("large", ("n", 16, "h2", "w2"))
