@@ -58,6 +58,19 @@ def test_values(device, aligned, sampling_ratio):
     assert_close(y[-1], expected[-1], 1e-8)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_last_column_names_each_level(device):
+    maps = [noise(2, 8, int(128 * scale), int(128 * scale)).float() for scale in SCALES]
+    rois, levels = rois_in(128).float(), torch.arange(24.0) % 6 - 1
+    attributes = {"scales": SCALES, "output_size": [3, 3], "sampling_ratio": 2, "aligned": 0}
+    given = torch.cat([rois, levels[:, None]], 1)
+    y = pool(maps, given, {**attributes, "given_levels": 1}, device, "auto")
+    expected = torch.zeros(24, 8, 3, 3)
+    for level, (x, scale) in enumerate(zip(maps, SCALES, strict=True)):
+        expected[levels == level] = torchvision.ops.roi_align(x, rois[levels == level], 3, scale, 2)
+    assert_close(y, expected)
+
+
 def test_the_function_gives_what_multi_scale_roi_align_gives():
     maps = [noise(2, 3, int(512 * scale), int(640 * scale)).float() for scale in SCALES]
     rois = rois_in(512, 60).float()

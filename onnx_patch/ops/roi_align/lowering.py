@@ -93,6 +93,7 @@ def roi_align(call: PluginCall) -> list[Expression]:
         a, b = center - size / 2, center + size / 2
     angle = rois.pick(5, 1) * (-1 if call.get("clockwise") else 1) if rotated else images * 0
 
+    given = rois.pick(5 + rotated, 1).floor() if call.get("given_levels") else None
     y = None
     for level, (x, scale) in enumerate(
         zip([first_map, *others], scales_of(call.plugin), strict=True)
@@ -104,9 +105,12 @@ def roi_align(call: PluginCall) -> list[Expression]:
                 call, x.cast(FLOAT32), images, center * scale, size * scale, angle
             )
         reaches = ratio > float(np.nextafter(np.float32(2**level), np.float32(0)))
+        reaches = reaches if given is None else given > level - 0.5
         y = pooled if y is None else pooled.only_where(reaches.unsqueeze(1, 2, 3), y)
     assert y is not None
     exists = images.op("Equal", numbers.floor())
+    if given is not None:
+        exists &= given.clamp(0, len(others)).op("Equal", given)
     return [y.only_where(exists.unsqueeze(1, 2, 3)).cast(first_map.dtype)]
 
 

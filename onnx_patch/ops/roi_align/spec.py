@@ -20,7 +20,7 @@ from onnx_patch.plugin.spec import (
 )
 
 ROI_ALIGN = "GraftRoiAlign"
-_MAX_LEVELS = 8
+MAX_LEVELS = 8
 _OUTPUT_SIZE = Integers((1, 1), least=1, most=1 << 22)
 
 
@@ -37,7 +37,8 @@ def _outputs(plugin: Plugin) -> list[Output]:
         extents = checks.shape_of(level, 4, "each map")[2:]
         checks.expect_shape(level, (batch, channels, *extents), "a map")
     count, _ = checks.shape_of(rois, 2, "the boxes")
-    checks.expect_shape(rois, (count, 6 if plugin.attributes.get("rotated") else 5), "the boxes")
+    more = sum(bool(plugin.attributes.get(name)) for name in ("rotated", "given_levels"))
+    checks.expect_shape(rois, (count, 5 + more), "the boxes")
     scales_of(plugin)
     if checks.number(plugin.attributes, "finest_scale", 1) <= 0:
         raise ModelError("finest_scale must be positive")
@@ -48,7 +49,7 @@ def _outputs(plugin: Plugin) -> list[Output]:
 SPECS = (
     Spec(
         ROI_ALIGN,
-        [Port("x"), Port("rois", Role.POSITION), *repeated("x", _MAX_LEVELS)[1:]],
+        [Port("x"), Port("rois", Role.POSITION), *repeated("x", MAX_LEVELS)[1:]],
         [Port("y")],
         _outputs,
         {
@@ -60,6 +61,7 @@ SPECS = (
             "min_size": Number(-1.0),
             "rotated": FLAG,
             "clockwise": FLAG,
+            "given_levels": FLAG,
             "finest_scale": Number(56.0),
             "box_scale": Number(0.0),
         },

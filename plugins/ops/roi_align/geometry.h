@@ -17,6 +17,8 @@ struct Settings {
   // Samples along each side of a bin. With 0, about one to a pixel.
   int sampling_ratio;
   bool aligned, rotated, clockwise;
+  // Whether a last column of the boxes names their levels, which their sizes decide otherwise.
+  bool given_levels;
   // The least width and height, in a map's pixels. If it is negative, a box may be inverted.
   float min_size;
   double finest_scale, box_scale;
@@ -27,7 +29,7 @@ struct Geometry : Settings {
   // [N, C, H, W] each.
   Tensor levels[kMaxLevels];
   int level_count;
-  // [R, 5 or 6] and [R, C, h, w]
+  // [R, 5 to 7] and [R, C, h, w]
   Tensor rois, y;
 };
 

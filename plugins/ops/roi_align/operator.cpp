@@ -29,6 +29,7 @@ class RoiAlign final : public Operator {
     if (!s.aligned) s.min_size = std::fmax(s.min_size, 1.0f);
     s.rotated = attributes.flag("rotated");
     s.clockwise = attributes.flag("clockwise");
+    s.given_levels = attributes.flag("given_levels");
     s.finest_scale = attributes.real("finest_scale", 56);
     s.box_scale = attributes.real("box_scale", 0);
     attributes.require(scales.size() <= kMaxLevels, "'scales' must hold at most 8 values");
@@ -48,7 +49,7 @@ class RoiAlign final : public Operator {
 
   Status infer(const InputShapes& in, OutputShapes& out) const override {
     const Shape &x = in[0], &rois = in[kRois];
-    const int width = settings_.rotated ? 6 : 5;
+    const int width = 5 + settings_.rotated + settings_.given_levels;
     GRAFT_REQUIRE(rois.rank == 2 && may_equal(rois[1], width), "'rois' must be [R, %d], not %s",
                   width, rois.text().chars);
     int count = 0;

@@ -80,6 +80,9 @@ struct Region {
     const A size[2] = {g.rotated ? box[2] : box[2] - box[0], g.rotated ? box[3] : box[3] - box[1]};
     A ratio = std::sqrt(size[0] * size[1]) / static_cast<A>(g.finest_scale) + A(1e-6);
     for (; ratio >= 2 && level + 1 < g.level_count; ratio /= 2) ++level;
+    const A given = g.given_levels ? read(5 + g.rotated) : static_cast<A>(level);
+    const bool has_level = given >= 0 && given < g.level_count;
+    level = has_level ? static_cast<int>(given) : 0;
     height = static_cast<int>(g.levels[level].shape[2]);
     width = static_cast<int>(g.levels[level].shape[3]);
 
@@ -118,7 +121,8 @@ struct Region {
     rows.high = v + reach;
 
     const A number = read(0);
-    const bool exists = number >= 0 && number < g.levels[0].shape[0] && height > 0 && width > 0;
+    const bool exists =
+        has_level && number >= 0 && number < g.levels[0].shape[0] && height > 0 && width > 0;
     image = exists ? static_cast<int64_t>(number) : 0;
     if (!exists) rows.samples = 0;
   }

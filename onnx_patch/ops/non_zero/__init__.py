@@ -1,0 +1,1 @@
+"""NonZero with results of a fixed size."""

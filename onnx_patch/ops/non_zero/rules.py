@@ -1,0 +1,1 @@
+"""No node is this plugin by itself: `passes/bounded` writes it, with all that follows."""
