@@ -26,3 +26,9 @@ MAX_SYMBOLIC_ELEMENTS = 64
 
 MAX_LOWERED_TERMS = 16_384
 """Displacements that `lower` writes out for one correlation."""
+
+MAX_BOUNDED_ELEMENTS = 1 << 27
+"""Elements of a tensor that is carried at its upper bound."""
+
+MAX_BOUNDED_IMAGES = 4096
+"""The upper bound of a batch that RoiAlign makes, or that passes through layers for images."""

@@ -237,6 +237,27 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         return opaque("undefined", dim, signed=True)
 
 
+def split(dim: Dim) -> tuple[str, Dim, Dim] | None:
+    """The ONNX operator that gives the dim, and its operands. None for a number or an extent."""
+    if isinstance(dim, int):
+        return None
+    *others, (atoms, coefficient) = dim.terms
+    if others:
+        return "Add", _polynomial(dict(others)), Symbol(((atoms, coefficient),))
+    if coefficient != 1:
+        return "Mul", Symbol(((atoms, 1),)), coefficient
+    if len(atoms) > 1:
+        return "Mul", Symbol(((atoms[:1], 1),)), Symbol(((atoms[1:], 1),))
+    # Div rounds toward zero, which is down only for what is not negative.
+    (atom,) = atoms
+    if isinstance(atom, _Floor) and atom[0] != _SIGNED:
+        return "Div", atom.numerator, atom.divisor
+    ops: dict[object, str] = {min: "Min", max: "Max", operator.mod: "Mod", _truncated: "Div"}
+    if isinstance(atom, _Derived) and atom.function in ops:
+        return ops[atom.function], *atom.operands
+    return None
+
+
 def _remainder(a: Dim, b: Dim) -> Dim:
     fitting = (c for c in (a, a + b) if is_nonnegative(c) and is_nonnegative(b - c - 1))
     return next(fitting, a % b)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import numpy.typing as npt
 
 from onnx_patch.errors import ModelError
@@ -18,6 +19,7 @@ from onnx_patch.graph.ir import FLOAT32, INT64, Array, DType, Tensor, element_ty
 
 Operand: TypeAlias = "Expression | float"
 Extent: TypeAlias = "Expression | int"
+BOOL: DType = np.dtype(bool)
 
 
 @dataclass(frozen=True, eq=False)

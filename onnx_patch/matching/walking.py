@@ -115,3 +115,13 @@ def nodes_between(graph: Graph, inputs: Sequence[Tensor], output: Tensor) -> lis
             nodes[node] = None
             pending.extend(node.inputs)
     return list(reversed(nodes))
+
+
+def read_by(node: Node) -> list[Tensor]:
+    """Its inputs, and what its subgraphs take from outside."""
+    inner = [each for body in node.bodies for each in body.nodes if not each.removed]
+    own = {tensor.name for each in inner for tensor in each.outputs}
+    own.update(tensor.name for body in node.bodies for tensor in body.inputs)
+    passed = (tensor for body in node.bodies for tensor in body.outputs)
+    found = (*node.inputs, *passed, *(tensor for each in inner for tensor in read_by(each)))
+    return [tensor for tensor in found if tensor.name and tensor.name not in own]

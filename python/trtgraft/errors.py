@@ -28,11 +28,19 @@ class MissingError(TrtgraftError, RuntimeError):
 class BuildError(TrtgraftError, RuntimeError):
     """TensorRT could not parse the model or build its engine. `details` is its own text."""
 
-    def __init__(self, message: str, details: str = "", obstacles: Sequence[Obstacle] = ()) -> None:
+    def __init__(
+        self,
+        message: str,
+        details: str = "",
+        obstacles: Sequence[Obstacle] = (),
+        nodes: Sequence[str] = (),
+    ) -> None:
         super().__init__(message)
         self.details = details or message
         self.obstacles = tuple(obstacles)
         """The nodes that this TensorRT is known to refuse or misread."""
+        self.nodes = tuple(nodes)
+        """The names of all the nodes that the message blames."""
 
 
 class CheckError(TrtgraftError, RuntimeError):

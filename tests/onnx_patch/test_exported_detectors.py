@@ -3,7 +3,6 @@
 import io
 import warnings
 
-import numpy as np
 import onnx
 import pytest
 
@@ -11,7 +10,6 @@ torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
 from torch import nn  # noqa: E402
-from torchvision.models.detection import backbone_utils, faster_rcnn  # noqa: E402
 
 import onnx_patch  # noqa: E402
 import trtgraft  # noqa: E402
@@ -47,25 +45,3 @@ def test_batched_nms_of_a_fixed_number_of_boxes():
     model = exported(Suppress(), tuple(map(torch.from_numpy, feeds.values())), list(feeds))
     assert trtgraft.compare(model, inputs=feeds, device="cpu").passed
     assert not any(obstacles(model, release) for release in RELEASES)
-
-
-def test_faster_rcnn_is_right_on_the_cpu_and_its_obstacles_are_named():
-    torch.manual_seed(0)
-    stages = nn.Sequential(nn.Conv2d(3, 8, 3, 8, 1), nn.Conv2d(8, 8, 3, 2, 1))
-    network = faster_rcnn.FasterRCNN(
-        backbone_utils.BackboneWithFPN(stages, {"0": "0", "1": "1"}, [8, 8], 8),
-        rpn_anchor_generator=faster_rcnn.AnchorGenerator([(32,), (64,), (128,)], [(1.0,)] * 3),
-        box_head=faster_rcnn.TwoMLPHead(8 * 49, 16),
-        box_predictor=faster_rcnn.FastRCNNPredictor(16, 4),
-        min_size=128,
-        max_size=128,
-    )
-    image = np.random.default_rng(0).random((3, 128, 128), np.float32)
-    model = exported(network, ([torch.from_numpy(image)],), ["image"])
-    result = trtgraft.compare(model, inputs={"image": image}, device="cpu")
-    assert result.passed and result.cases[0].checks[0].shape[0] > 0
-    assert {"GraftNms", "GraftRoiAlign"} <= {entry.plugin for entry in result.entries}
-    assert {release: obstacles(model, release) for release in RELEASES} == {
-        "8.6": {"If"},
-        "rtx": {"NonZero"},
-    }

@@ -82,6 +82,8 @@ def _slice(graph: Graph, node: Node) -> Shape | None:
     shape = list(source)
     for axis, start, end, step in cuts:
         first, last = _clamp(start, source[axis]), _clamp(end, source[axis])
+        if (start, step) == (-1, -1) and isinstance(end, int) and end <= -ENDLESS:
+            continue
         if first is None or last is None or step < 0:
             shape[axis] = dims.opaque("slice", source[axis], start, end, step)
         else:

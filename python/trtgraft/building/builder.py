@@ -14,7 +14,7 @@ from onnx_patch.graph.protos import all_nodes, is_plugin
 from trtgraft import cuda
 from trtgraft._library import library_path
 from trtgraft.building import timing_cache
-from trtgraft.building.failures import build_failure
+from trtgraft.building.failures import build_failure, suggesting_outputs
 from trtgraft.building.metadata import write_metadata
 from trtgraft.building.network import add_profile, parse
 from trtgraft.building.options import BuildOptions, default_timing_cache
@@ -41,7 +41,7 @@ def build_plan(
     tensorrt = find_tensorrt()
     load_plugins()
     context = contextlib.nullcontext() if tensorrt.can_run() else cuda.current_context()
-    with context:
+    with context, suggesting_outputs(original, prepared, options):
         progress("Parsing the model", None)
         builder = tensorrt.module.Builder(tensorrt.log.logger)
         network = parse(tensorrt, builder, prepared)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
 
 from onnx_patch import PatchResult
+from onnx_patch.catalogue import import_graph
+from onnx_patch.passes.bounded import walk as bounded
+from onnx_patch.passes.ends import outputs
 from onnx_patch.report import Obstacle, describe_obstacles
+from onnx_patch.target import Options, Target
 from trtgraft.errors import BuildError
 from trtgraft.tensorrt import TensorRT
 
@@ -26,6 +32,7 @@ _WRAPPING = tuple(
     )
 )
 _NO_SENTENCE = re.compile(r"Assertion failed|Invalid Node|\W*\w*\W*$")
+_MOST_SUGGESTED = 16
 _UNEXPLAINED = "it gives no reason"
 # With no GPU, RTX reports the driver's absence whenever it makes one of its own plugins.
 _ECHO = re.compile(r"Cuda Error|CUDA driver|ModelImporter\.cpp", re.IGNORECASE)
@@ -78,7 +85,31 @@ def _failure(
     message = (
         f"{heading}: {why}." if why else f"{heading}:\n{describe_obstacles([*known, *others])}"
     )
-    return BuildError(message, "\n".join(dict.fromkeys(filter(None, raw))), known)
+    nodes = [obstacle.node for obstacle in (*known, *others) if obstacle.op_type]
+    return BuildError(message, "\n".join(dict.fromkeys(filter(None, raw))), known, nodes)
+
+
+@contextlib.contextmanager
+def suggesting_outputs(
+    original: onnx.ModelProto, prepared: PatchResult, options: Options
+) -> Iterator[None]:
+    """Adds to a failure the `--outputs` that cut the model before the nodes that it blames."""
+    try:
+        yield
+    except BuildError as error:
+        stops = [e for e in prepared.report.entries if e.rule == bounded.RULE and not e.replaced]
+        blamed = {*error.nodes, *(entry.node for entry in stops)}
+        doubts = [Obstacle(e.node, e.op_type, e.reason, "") for e in stops]
+        doubts = [each for each in doubts if each.node not in error.nodes]
+        lines = ["These may be the cause:", describe_obstacles(doubts)] if doubts else []
+        if blamed:
+            graph = import_graph(original)
+            list(outputs.cut(graph, Target(options)))
+            if 0 < len(names := outputs.before(graph, blamed)) <= _MOST_SUGGESTED:
+                flags = " ".join(f"--outputs {shlex.quote(name)}" for name in names)
+                lines.append(f"To build the part before, and do the rest yourself, add: {flags}")
+        error.args = ("\n".join([str(error), *lines]),)
+        raise
 
 
 def _known(tensorrt: TensorRT, prepared: PatchResult) -> list[Obstacle]:
