@@ -293,8 +293,12 @@ def _exact_quotient(a: Dim, b: Dim) -> Dim | None:
     if a == b:
         return 1
     (factors, divisor), *others = _terms(b)
-    if others or divisor == 0:
+    if divisor == 0:
         return None
+    if others:
+        first = _polynomial({factors: divisor})
+        parts = (_exact_quotient(_polynomial(dict([term])), first) for term in _terms(a))
+        return next((part for part in parts if part is not None and part * b == a), None)
     quotient = {}
     for atoms, coefficient in _terms(a):
         if coefficient % divisor or Counter(factors) - Counter(atoms):

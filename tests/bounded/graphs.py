@@ -1,7 +1,7 @@
 """Seeded random graphs of thresholds, gathers and reductions. Every value is a [rows, 4] matrix."""
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from tests.engines.models import Writer
 
@@ -175,6 +175,35 @@ def products(w, x, group):
         return [w.node("MatMul", x, w.node("MatMul", w.node("Transpose", x), y))]
     pairs = w.node("Softmax", w.node("MatMul", x, w.node("Transpose", y)), axis=1)
     return [w.node("MatMul", pairs, y)]
+
+
+@step
+def as_images(w, x, group):
+    y = w.node("Conv", w.reshape(x, -1, 1, 2, 2), w.weight(1, 1, 3, 3), pads=[1] * 4)
+    sizes = w.node("Concat", w.rows(x), w.ints(1, 4, 4), axis=0)
+    amounts = [w.real([1, 1, 2, 2])] if w.rng.integers(2) else [w.real([]), sizes]
+    y = w.node("Resize", y, w.real([]), *amounts, mode="linear")
+    y = w.node("AveragePool", y, kernel_shape=[2, 2], strides=[2, 2])
+    return [x, w.node("Flatten", y)]
+
+
+@step
+def spread(w, x, group):
+    shape = w.node("Shape", x)
+    tiled = w.node("Tile", w.reshape(w.column(x), -1, 1), w.ints(1, 4))
+    half = w.node("ConstantOfShape", shape, value=numpy_helper.from_array(np.float32([0.5])))
+    order = w.node("Expand", w.constant([[3, 0, 0, 1]]), shape)
+    mixed = w.node("GatherElements", w.choice(group), order, axis=1)
+    return [w.node("Sum", tiled, half, mixed)]
+
+
+@step
+def assign_where_masked(w, x, group):
+    """As PyTorch writes `x[mask] = y[mask]`."""
+    mask = w.node("Greater", x, w.real(0.2))
+    spread = w.node("Expand", mask, w.node("Shape", x))
+    read, written = (w.node("Transpose", w.node("NonZero", each)) for each in (mask, spread))
+    return [w.node("ScatterND", x, written, w.node("GatherND", w.node("Cos", x), read))]
 
 
 @step

@@ -67,12 +67,55 @@ def test_a_node_with_no_padded_form_gets_the_true_shapes(step):
     assert "this operator has no padded form" in stops["stop"]
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("op", ["LayerNormalization", "LpNormalization", "QuantizeLinear"])
+def test_a_layer_is_carried_only_along_its_other_axes(op, axis):
+    def layer(w, x, group):
+        if op == "QuantizeLinear":
+            # One scale for each row suits the one case that keeps them all.
+            scales = np.linspace(0.1, 0.2, 4 if axis else graphs.ROWS)
+            given = w.real(scales), w.constant(scales * 0, np.int8)
+            y = w.node(op, x, *given, axis=axis, name="layer")
+            return [w.node("DequantizeLinear", y, *given, axis=axis)]
+        scale = [w.real([2])] if op == "LayerNormalization" else []
+        return [w.node(op, x, *scale, axis=axis, name="layer")]
+
+    writer = graphs.Random(0, steps=[layer])
+    assert list(check(writer.model(), list(writer.cases())[1:])) == ([] if axis else ["layer"])
+
+
 def test_more_parts_are_joined_than_a_dim_has_terms():
     def many(w, x, group):
         parts = [graphs.threshold(w, x, [x])[0] for _ in range(30)]
         return [w.node("Concat", *parts, axis=0)]
 
     writer = graphs.Random(0, steps=[many, graphs.unless_empty, graphs.top_k])
+    assert not check(writer.model(), writer.cases())
+
+
+def test_rows_of_several_images_are_joined_and_parted_again():
+    def batched(w, x, group):
+        (y,) = graphs.threshold(w, x, [x])
+        total = w.node("Add", w.rows(x), w.rows(y))
+        shape = w.node("Concat", total, w.ints(-1), axis=0)
+        both = w.node("Reshape", w.node("Concat", x, y, axis=0), shape)
+        return [w.node("Slice", both, w.rows(x), total)]
+
+    writer = graphs.Random(0, steps=[batched])
+    assert not check(writer.model(), writer.cases())
+
+
+def test_an_if_that_is_known_has_the_rank_of_its_branch():
+    def squeezed(w, x, group):
+        y = w.reshape(w.column("a"), -1, 1)
+        width = w.node("Gather", w.node("Shape", y), w.ints(1))
+        then = w.branch(lambda: w.node("Squeeze", y, w.ints(1)))
+        otherwise = w.branch(lambda: w.node("Identity", y))
+        is_one = w.node("Equal", width, w.ints(1))
+        y = w.node("If", is_one, then_branch=then, else_branch=otherwise)
+        return w.gather(["b"], w.places(w.node("Greater", y, w.real(0))))
+
+    writer = graphs.Random(0, steps=[squeezed])
     assert not check(writer.model(), writer.cases())
 
 

@@ -96,7 +96,8 @@ def test_huge_shapes_and_wrong_types_without_memory(name):
     operator = Operator(name, case.attributes)
     for _ in range(ROUNDS):
         extents = sorted({extent for shape in case.shapes for extent in shape})
-        wild = {old: rng.choice([*INTS, 2**47, 2**62]) for old in rng.sample(extents, 2)}
+        changed = rng.sample(extents, min(2, len(extents)))
+        wild = {old: rng.choice([*INTS, 2**47, 2**62]) for old in changed}
         dtype = rng.choice([*DTYPES, *DTYPES[:3] * 9])
         views = [
             TensorView(0, dtype, tuple(wild.get(n, n) for n in shape), (1,) * len(shape))

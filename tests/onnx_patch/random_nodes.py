@@ -247,7 +247,7 @@ RECIPES = {
     **dict.fromkeys(("Max", "Min", "Sum"), broadcasting(3, np.float32)),
     **dict.fromkeys(("And", "Or"), broadcasting(2, np.bool_)),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), window("Pool")),
-    **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceProd", "ReduceSum"), reduce),
+    **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"), reduce),
     "ArgMax": along_an_axis(keepdims=0),
     "Cast": lambda draw: ([draw.data()], {"to": draw.one(6, 7, 9, 11)}),
     "CastLike": lambda draw: ([draw.data(), draw.data(dtype=np.int64)], {}),

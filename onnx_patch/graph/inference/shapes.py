@@ -23,6 +23,8 @@ def refine(graph: Graph, node: Node) -> None:
     rule, doubts = _RULES.get(node.op), _DOUBTS.get(node.op)
     # A malformed node keeps its unknown shape, and the host that runs it reports it.
     with contextlib.suppress(IndexError, KeyError, TypeError, ValueError, ArithmeticError):
+        if node.op == "If":
+            _follow_known_branch(graph, node)
         if correction := _CORRECTIONS.get(node.op):
             node.outputs[0].shape = correction(graph, node)
         if rule and not dims.is_static(node.outputs[0].shape):
@@ -35,6 +37,15 @@ def refine(graph: Graph, node: Node) -> None:
                     dims.opaque(output.name, axis) if axis in axes else dim
                     for axis, dim in enumerate(output.shape)
                 )
+
+
+def _follow_known_branch(graph: Graph, node: Node) -> None:
+    """PyTorch writes `squeeze` as an If, whose branches differ in rank."""
+    (condition,) = graph.integers(node.input(0)) or ()
+    if isinstance(condition, int):
+        taken = node.attrs["then_branch" if condition else "else_branch"]
+        for outer, inner in zip(node.outputs, taken.outputs, strict=True):
+            outer.shape = inner.shape
 
 
 def slice_arguments(graph: Graph, node: Node) -> list[tuple[int, Dim, Dim, int]] | None:

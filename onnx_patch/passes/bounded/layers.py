@@ -20,7 +20,7 @@ _ELEMENTWISE = (
 _OF_IMAGES = (
     *("AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace"),
     *("GlobalAveragePool", "GlobalMaxPool", "GroupNormalization", "InstanceNormalization"),
-    *("MaxPool", "Resize", "SpaceToDepth"),
+    *("MaxPool", "SpaceToDepth"),
 )
 
 
@@ -50,20 +50,30 @@ def _divide(carrier: Carrier, node: Node) -> list[Expression]:
 
 
 def _of_images(carrier: Carrier, node: Node) -> list[Expression]:
-    given, result = node.inputs[0].shape, node.outputs[0].shape
     carrier.only_vary(node, {0: [0]})
-    if result is None or result[0] != given[0] or node.attrs.get("training_mode"):
+    if node.attrs.get("training_mode") or any(tensor.name for tensor in node.outputs[1:]):
         raise Refusal(ACROSS)
-    if any(map(carrier.sizes.varies, result[1:])) or any(t.name for t in node.outputs[1:]):
-        raise Refusal(ACROSS)
-    check_images(carrier, given[0])
-    if node.op != "Resize":
+    check_images(carrier, node.inputs[0].shape[0])
+    return carrier.copy(node)
+
+
+def _resize(carrier: Carrier, node: Node) -> list[Expression]:
+    x, graph = node.inputs[0], carrier.graph
+    carrier.only_vary(node, {0: [0]})
+    if not carrier.sizes.varying(x):
         return carrier.copy(node)
-    sizes = carrier.graph.integers(node.input(3))
-    stays = node.attrs.get("coordinate_transformation_mode", "half_pixel")
-    if stays.startswith("tf_") or (node.input(3) and sizes is None):
+    scales, sizes = graph.constant(node.input(2)), graph.integers(node.input(3))
+    stays = sizes[0] == x.shape[0] if sizes else scales is not None and scales.flat[0] == 1
+    mode = node.attrs.get("coordinate_transformation_mode", "")
+    stretches = node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not (stays and stretches) or mode.startswith("tf_") or "axes" in node.attrs:
         raise Refusal(ACROSS)
-    return carrier.copy(node, {3: carrier.sizes.bounds(sizes)} if sizes else {})
+    check_images(carrier, x.shape[0])
+    # A neighbour in the padding has a weight of 0, which would not cancel a NaN.
+    inputs = {0: carrier.filled(x, 0)} | ({3: carrier.sizes.bounds(sizes)} if sizes else {})
+    (result,) = carrier.copy(node, inputs)
+    node.outputs[0].shape = sizes or (x.shape[0], *result.tensor.shape[1:])
+    return [result]
 
 
 def check_images(carrier: Carrier, dim: dims.Dim) -> None:
@@ -117,5 +127,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("Transpose", "Trilu"), Carrier.copy),
     "CastLike": _cast_like,
     "GridSample": _grid_sample,
+    "Resize": _resize,
     "RoiAlign": _roi_align,
 }

@@ -125,7 +125,7 @@ def _unpicked(carrier: Carrier, tensor: Tensor, mask: Tensor) -> Expression | No
         picks = not node.attrs.get("axis") and not node.attrs.get("batch_dims")
         picks &= len(tensor.shape) == rank and source.shape[:1] == mask.shape
         return carrier.twin(source) if picks and _mask_of(graph, node.inputs[1]) is mask else None
-    cuts = (slice_arguments(graph, node) or [(0,)]) if node.op == "Slice" else ()
+    cuts = (slice_arguments(graph, node) or [(0, 0, 0, 1)]) if node.op == "Slice" else ()
     if source.shape[:1] != tensor.shape[:1] or not all(cut[0] % rank for cut in cuts):
         return None
     if (whole := _unpicked(carrier, source, mask)) is None:

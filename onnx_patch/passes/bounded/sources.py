@@ -23,7 +23,11 @@ _DEPTH_COMPARED = 4
 
 def _formula(graph: Graph, tensor: Tensor, depth: int = _DEPTH_COMPARED) -> object:
     """Equal for a mask that the model computes twice, so that both uses have one length."""
-    node = graph.producer(tensor)
+    while (node := graph.producer(tensor)) and node.is_op("Cast", "Expand", *RESHAPES):
+        source = node.inputs[0]
+        if source.shape is None or (source.dtype, source.shape) != (tensor.dtype, tensor.shape):
+            break
+        tensor = source
     if graph.is_constant(tensor) and math.prod(tensor.shape) <= MAX_SYMBOLIC_ELEMENTS:
         return str(tensor.dtype), tuple(tensor.shape), np.asarray(graph.constant(tensor)).tobytes()
     if not depth or node is None or node.domain or node.bodies or len(node.outputs) > 1:
@@ -54,7 +58,7 @@ def _found(carrier: Carrier, node: Node, x: Tensor) -> tuple[Expression, dims.Di
 def _non_zero(carrier: Carrier, node: Node) -> list[Expression]:
     (x,) = node.inputs
     rest, length = _found(carrier, node, x)
-    rows = []
+    rows: list[Expression] = []
     for dim in x.shape[:0:-1]:
         extent = carrier.sizes.bounds([dim]).cast(INT32)
         quotient = rest / extent
@@ -150,7 +154,7 @@ def _keeps_rows(graph: Graph, node: Node, tensor: Tensor) -> bool:
         return node.is_op("Gather") and not node.attrs.get("axis")
     rank = len(tensor.shape)
     if node.is_op("Slice"):
-        return all(cut[0] % rank for cut in slice_arguments(graph, node) or [(0,)])
+        return all(cut[0] % rank for cut in slice_arguments(graph, node) or [(0, 0, 0, 1)])
     across = node.is_op("Gather", "Split") and node.attrs.get("axis", 0) % rank
     return bool(across) or node.is_op("Cast", *RESHAPES)
 

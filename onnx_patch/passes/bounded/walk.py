@@ -71,6 +71,9 @@ class _Walk:
                 self._leave(node)
                 reason = f"its shapes depend on values, and are not bounded, since {why}"
                 yield Entry(node.name, node.op, RULE, False, reason, None, ())
+            elif self._ends and not follows:
+                # What it reads may have a fixed size only now.
+                infer_node(graph, node, fold=False)
             for tensor in node.outputs:
                 if tensor.name not in self.twins and tensor.name not in self._left:
                     self.sizes.learn(tensor)
