@@ -243,7 +243,7 @@ def test_an_engine_that_cannot_be_captured_keeps_running():
     positive = w.node("Greater", w.input("x", (50,)), w.constant(0, np.float32))
     indices = w.node("Cast", w.node("NonZero", positive), to=1)
     y = w.plugin("GraftPad", w.node("ReduceSum", indices), pads=[0, 0, 0, 1], mode="edge")
-    with engine(w.output(y).model()) as session:
+    with engine(w.output(y).model(), keep=["bounded"]) as session:
         for seed in range(8):
             feeds = w.feeds(seed=seed)
             assert session.run(feeds)[y].tolist() == [[np.flatnonzero(feeds["x"] > 0).sum()] * 2]
