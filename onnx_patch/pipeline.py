@@ -15,6 +15,7 @@ from onnx_patch.graph.exporting import export_model
 from onnx_patch.graph.ir import DType
 from onnx_patch.graph.profile import Profile
 from onnx_patch.passes import barriers, constants, lower, plugins, precision, workarounds
+from onnx_patch.passes.bounded import walk as bounded
 from onnx_patch.passes.ends import answers, frame, nms, outputs
 from onnx_patch.passes.int8 import halves, placing, restoring
 from onnx_patch.passes.optimise import (
@@ -64,6 +65,7 @@ PASSES = (
     Pass(Stage.QUANTISE, "int8", restoring.restore),
     Pass(Stage.QUANTISE, "int8", placing.place),
     Pass(Stage.NORMALISE, _WORKAROUND, workarounds.before_matching),
+    Pass(Stage.NORMALISE, bounded.RULE, bounded.carry),
     Pass(Stage.MATCH, "linear_layers", linear_layers.convolve),
     Pass(Stage.MATCH, "plugins", plugins.graft),
     Pass(Stage.MATCH, "lower", lower.lower),

@@ -165,6 +165,12 @@ def top_k(w):
 
 
 @case
+def non_zero(w):
+    x = w.node("Relu", w.input("x", ("w",)))
+    w.output(*w.plugin("GraftNonZero", x, outputs=2), dtype=np.int32)
+
+
+@case
 def dft(w):
     return w.plugin("GraftDft", w.input("x", ("n", "h", "w", 1)), axis=2, onesided=1)
 

@@ -76,6 +76,7 @@ CASES = {
         {"axis": 1, "largest": 0, "optional_inputs": "size"}, [IMAGE, (0, 7)], (0, 1)
     ),
     "GraftDft": Case({"axis": 1, "length": 20, "inverse": 1, "onesided": 1}, [(2, 12, 9, 2)]),
+    "GraftNonZero": Case({}, [(70,)], int32=(0,)),
     "GraftBarrier": Case({}, [IMAGE]),
     "GraftNms": Case(
         {"box_format": "any_corners", "iou_threshold": 0.25, "max_detections": 12},

@@ -171,6 +171,9 @@ def _symbolic_result(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Any:
         return arrays[0] if node.outputs[0].dtype.kind == "i" else None
     if node.op == "ReduceProd" and math.prod(node.outputs[0].shape) == 1:
         return np.full(node.outputs[0].shape, dims.product(arrays[0].flat), object)
+    if node.op in ("ReduceMax", "ReduceMin"):
+        total = functools.reduce(_SYMBOLIC[node.op.removeprefix("Reduce")], arrays[0].flat)
+        return np.array(total, object).reshape(node.outputs[0].shape)
     if node.op not in _SYMBOLIC or node.attrs.get("fmod"):
         return None
     return np.frompyfunc(_SYMBOLIC[node.op], len(arrays), 1)(*arrays)
@@ -251,6 +254,8 @@ ARITHMETIC: dict[str, _Evaluator] = {
     "Min": lambda graph, node, arrays: functools.reduce(np.minimum, arrays),
     "Mod": lambda graph, node, arrays: (np.fmod if node.attrs.get("fmod") else np.mod)(*arrays),
     "Range": _range,
+    "ReduceMax": lambda graph, node, arrays: arrays[0].max().reshape(node.outputs[0].shape),
+    "ReduceMin": lambda graph, node, arrays: arrays[0].min().reshape(node.outputs[0].shape),
     "Abs": _elementwise(np.abs),
     "Add": _elementwise(np.add),
     "And": _elementwise(np.logical_and),
