@@ -26,6 +26,7 @@ def test_answers_at_every_size(job, precision):
 def test_nv12_gives_the_cpus_levels(plugins):
     options = {"frame": "nv12:320x180,fit=letterbox,matrix=bt709", "plugins": plugins}
     with engine(passing(), **options) as session:
+        assert session.inputs[0].frame.matrix == "bt709"
         for width, height in ((320, 180), (2, 2), (180, 320)):
             feeds = {"frame": pixels(width, height * 3 // 2)[None, ..., 0].copy()}
             assert_close(session.run(feeds), on_cpu(passing(), feeds, **options), 1e-6)

@@ -147,7 +147,7 @@ def test_names_and_settings_are_stored_where_an_engine_keeps_them():
     )
     assert job.settings["nms"] == {"layout": "yolov8", "score": 0.25, "iou": 0.5, "max": 300}
     (node,) = (node for node in model.graph.node if node.op_type == "GraftFrame")
-    assert job_of_plan(node.SerializeToString(), {}) == job
+    assert job_of_plan(node.SerializeToString(), {}, {}) == job
 
 
 def test_patch_says_what_it_assumed_and_lower_undoes_it(tmp_path):

@@ -129,7 +129,7 @@ def _raw_layout(graph: Graph, lists: list[Tensor], classes: int, metadata: Metad
     # Ultralytics' end-to-end heads have corners where its others have centres.
     if metadata.is_final:
         raise _refusal(graph, problem)
-    if output.shape[1] - 4 - known != 1:
+    if output.shape[1] - 4 - known != 1 or metadata.task == "segment":
         return "yolov8"
     if metadata.task != "obb":
         raise _refusal(graph, problem, ("yolov8-obb", "yolov8"))

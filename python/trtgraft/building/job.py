@@ -37,14 +37,14 @@ def job_of_model(model: onnx.ModelProto) -> Job:
     return _read(next((entry.value for entry in model.metadata_props if entry.key == _KEY), ""))
 
 
-def job_of_plan(plan: bytes, header: Mapping[str, Any]) -> Job:
+def job_of_plan(plan: bytes, header: Mapping[str, Any], stored: Mapping[str, Any]) -> Job:
     """An engine's name is too short for class names, so the frame's plugin holds the text."""
     found = _IN_A_PLAN.search(plan)
     if found:
         return _read(found[1].decode())
     names = header.get("names")
     listed = list(names.values()) if isinstance(names, dict) else None
-    return _read(json.dumps({"task": header.get("task"), "names": listed}))
+    return _read(json.dumps({"task": header.get("task"), "names": listed, **stored}))
 
 
 def _read(text: str) -> Job:

@@ -12,6 +12,7 @@ import onnx
 
 from onnx_patch.graph.protos import Dimension, declared_dtype, declared_shape, fed_inputs
 from onnx_patch.tensorrt.rewrites.passed_inputs import name_in_model
+from trtgraft.building.job import job_of_model
 from trtgraft.building.options import BuildOptions, Shapes
 
 _PREFIX = "trtgraft "
@@ -32,6 +33,8 @@ class EngineMetadata:
     shapes: dict[str, tuple[Dimension, ...]] = field(default_factory=dict)
     order: dict[str, list[int]] = field(default_factory=dict)
     """For "inputs" and for "outputs", each one's place in the model, with the names sorted."""
+    job: dict[str, Any] = field(default_factory=dict)
+    """But for the class names, which are too long. An engine with no plugin has no other copy."""
 
     def in_model_order(self, side: str, names: list[str]) -> list[str]:
         """TensorRT lists outputs in the order in which it computes them."""
@@ -68,6 +71,9 @@ def write_metadata(model: onnx.ModelProto, options: BuildOptions) -> str:
     shapes = {value.name: declared_shape(value) or () for value in values}
     parts: dict[str, dict[str, Any]] = {
         "dtypes": {name: dtype for name, dtype in dtypes.items() if dtype in _NARROWED},
+        "job": {
+            key: value for key, value in job_of_model(model).settings.items() if key != "names"
+        },
         "options": recorded_options(options),
         "order": {
             side: _places([name_in_model(value.name) for value in each])
@@ -102,6 +108,7 @@ def read_metadata(name: str) -> EngineMetadata:
             {n: np.dtype(t) for n, t in parts.get("dtypes", {}).items() if t in _NARROWED},
             {n: tuple(shape) for n, shape in parts.get("shapes", {}).items()},
             {side: list(map(int, places)) for side, places in parts.get("order", {}).items()},
+            dict(parts.get("job", {})),
         )
     except (ValueError, AttributeError, TypeError):
         return EngineMetadata()

@@ -84,7 +84,7 @@ class DeviceMemory(Resource):
 
 
 class PinnedMemory(Resource):
-    """TensorRT bytes that the device copies directly. `bytes` is a NumPy view of them.
+    """Host bytes that the device copies directly. `bytes` is a NumPy view of them.
 
     Python owns the pages and CUDA only locks them, so views outlive any context. Where the
     system refuses the lock, copies are slower and still right.

@@ -76,7 +76,7 @@ class Engine:
         if not allow_host_code and holds_host_code(plan):
             raise InputError(
                 f"{label} holds a library that runs when the engine is opened. If you trust it, "
-                "pass allow_host_code=True (--allow-tensorrt-code)."
+                "pass allow_host_code=True (--allow-host-code)."
             )
         self.tensorrt = runnable_tensorrt()
         self.context = cuda.current_context()
@@ -96,7 +96,7 @@ class Engine:
                 f"again from its ONNX model.\n{self.tensorrt.log.errors_since(started)}"
             )
         metadata = read_metadata(self.native.name)
-        self.built_with, self.job = metadata.options, job_of_plan(plan, header)
+        self.built_with, self.job = metadata.options, job_of_plan(plan, header, metadata.job)
         names = [self.native.get_tensor_name(i) for i in range(self.native.num_io_tensors)]
         fed = [n for n in names if self.native.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
         inputs = metadata.in_model_order("inputs", fed)

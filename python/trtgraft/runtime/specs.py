@@ -69,7 +69,7 @@ class TensorSpec:
         return None
 
     def check_frame_size(self, width: int, height: int) -> None:
-        if self.max_shape and max(width, height) > self.max_shape[2]:
+        if self.frame and self.max_shape and max(width, height) > self.max_shape[2]:
             raise InputError(
                 f"Input {self.name!r} takes frames whose longer side is at most "
                 f"{self.max_shape[2]}, not {width}x{height}. Build with a larger --frame."

@@ -66,7 +66,7 @@ def run_folder(
             progress(path.name, index / len(files))
             try:
                 with path.open("rb") as stream:
-                    picture = read_picture(stream, path.name)
+                    picture = read_picture(stream, path.name, admit=spec.check_frame_size)
                 ((_, batch),) = fitter.fit([(path.name, picture)])
                 spec.check(batch.dtype, batch.shape)
             except (InputError, OSError) as error:
