@@ -1,74 +1,54 @@
-"""The README's commands run as written, and the manual's links lead somewhere."""
+"""The manual stays short, its links lead somewhere, and its flags exist. See also test_guides.py."""
 
 import re
-import shlex
-import subprocess
-import sys
-from pathlib import Path
 
-import numpy as np
-import onnx
 import pytest
+import typer
 
-from tests.support.onnx_models import make_model
+from tests.support.manual import ROOT, commands
+from trtgraft.cli.app import app
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("samples/*.md")]
-COMMANDS = [
-    shlex.split(line, comments=True)[1:]
-    for line in (ROOT / "README.md").read_text().splitlines()
-    if re.match(r"trtgraft \w+ \w+\.(onnx|engine)", line)
-]
-
-
-def run_readme(folder, wanted):
-    resize = onnx.helper.make_node("Resize", ["x", "", "scales"], ["y"], mode="linear")
-    scales = {"scales": np.float32([1, 1, 2, 2])}
-    model = make_model([resize], {"x": [1, 8, 64, 64]}, constants=scales)
-    onnx.save(model, folder / "model.onnx")
-    commands = [command for command in COMMANDS if wanted(command)]
-    for command in commands:
-        result = subprocess.run(
-            [sys.executable, "-m", "trtgraft", *command], cwd=folder, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr
-    return [command[0] for command in commands]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*MANUAL, *ROOT.glob("samples/*.md"), *sorted(ROOT.glob("benchmarks/**/*.md"))]
+each_page = pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 
 
-def test_the_commands_that_need_no_gpu(tmp_path):
-    ran = run_readme(tmp_path, lambda command: command[0] in ("patch", "lower") or "cpu" in command)
-    assert ran == ["patch", "compare", "lower"]
-    assert [node.op_type for node in onnx.load(tmp_path / "patched.onnx").graph.node] == [
-        "GraftResize"
-    ]
-    assert "Resize" in [node.op_type for node in onnx.load(tmp_path / "standard.onnx").graph.node]
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
-@pytest.mark.rtx
-def test_the_build_command(tmp_path):
-    assert run_readme(tmp_path, lambda command: command[0] == "build") == ["build"]
-    assert b"GraftResize" in (tmp_path / "model.engine").read_bytes()
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.engine
-@pytest.mark.slow
-def test_the_commands_that_run_an_engine(tmp_path):
-    ran = run_readme(tmp_path, lambda command: "--fp16" in command or "--engine" in command)
-    assert ran == ["build", "compare", "bench"]
+def test_it_has_at_most_25000_words_besides_generated_tables():
+    generated = re.compile(r"<!-- \S+ writes the rest of this page. -->.*", re.DOTALL)
+    assert sum(len(generated.sub("", page.read_text()).split()) for page in MANUAL) <= 25_000
 
 
-@pytest.mark.engine
-@pytest.mark.slow
-def test_the_example_that_builds_tunes_and_times(tmp_path, monkeypatch, capsys):
-    run_readme(tmp_path, lambda command: False)
-    monkeypatch.chdir(tmp_path)
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/repairing.md").read_text(), re.S)
-    exec(example, {})
-    printed = capsys.readouterr().out
-    assert "TensorRT alone: 0." in printed and "times TensorRT alone" in printed
+@each_page
+def test_links_lead_to_files_and_headings(page):
+    def leads_somewhere(link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
+    assert [link for link in links if not leads_somewhere(link)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_every_page_is_listed():
+    lists = [ROOT / "README.md", ROOT / "docs/operators.md"]
+    listed = {p.parent / n for p in lists for n in re.findall(r"\]\(([^)#]+)", p.read_text())}
+    assert set(MANUAL[1:]) - listed == set()
+
+
+@each_page
+def test_the_commands_have_the_flags_that_are_shown(page):
+    known = typer.main.get_command(app).commands
+    for name, *arguments in commands(page):
+        flags = {flag for parameter in known[name].params for flag in parameter.opts}
+        assert {each for each in arguments if each.startswith("-")} <= flags

@@ -1,4 +1,4 @@
-"""Writes the tables of docs/node-tests.md.
+"""Writes the tables of README.md, beside this file.
 
 python -m benchmarks.node_tests.table BUILT.jsonl RUN.jsonl
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.node_tests.trial import BUILT, REFUSED, Result, read
 
-_PAGE = Path(__file__).parents[2] / "docs" / "node-tests.md"
+_PAGE = Path(__file__).with_name("README.md")
 _MARK = "<!-- benchmarks.node_tests.table writes the rest of this page. -->"
 
 

@@ -33,7 +33,7 @@ def default_timing_cache() -> Path:
 
 @dataclass(frozen=True)
 class BuildOptions(Options):
-    """The keywords of `build` and `Session`. docs/python.md describes each."""
+    """The keywords of `build` and `Session`. docs/cli.md describes each."""
 
     min_shapes: Shapes = field(default_factory=dict)
     opt_shapes: Shapes = field(default_factory=dict)
