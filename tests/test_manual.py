@@ -1,4 +1,4 @@
-"""The manual stays short, its links lead somewhere, and its flags exist. See also test_guides.py."""
+"""The manual stays short, its links lead somewhere, and its flags exist."""
 
 import re
 
