@@ -48,11 +48,8 @@ trtgraft("compare colours.onnx --device cpu --inputs photos --report report.html
 trtgraft("run colours.onnx --device cpu --inputs photos -o found --draw")
 assert json.loads(Path("found/results.jsonl").read_text())["top"][0]["class"] == 2
 
-serve = [
-    sys.executable,
-    *["-m", "trtgraft", "serve", "colours.onnx", "--device", "cpu", "--port", "0"],
-]
-with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
+serve = ["-m", "trtgraft", "serve", "colours.onnx", "--device=cpu", "--port=0"]
+with subprocess.Popen([sys.executable, *serve], stdout=subprocess.PIPE, text=True) as server:
     try:
         url = server.stdout.readline().strip()
         image = {"name": "image", "datatype": "FP32", "shape": [1, 3, 16, 16], "data": [1] * 768}
