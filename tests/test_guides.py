@@ -1,6 +1,7 @@
 """The README's and the guides' examples run as they are written, or on the CPU with no GPU."""
 
 import importlib.util
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -13,7 +14,7 @@ from PIL import Image
 
 import trtgraft
 from tests.support.cli import run_cli
-from tests.support.manual import ROOT, blocks, commands
+from tests.support.manual import ROOT, blocks, commands, detector
 from tests.support.onnx_models import make_model, noise, op_types, run_onnxruntime
 from tests.support.pictures import pixels
 
@@ -86,6 +87,73 @@ def test_the_readme_on_a_gpu():
 def test_the_python_example(capsys):
     assert run_python("docs/python.md")["outputs"]["scores"].shape == SCORES.shape
     assert "times TensorRT alone" in capsys.readouterr().out
+
+
+@pytest.fixture
+def camera():
+    """The guide's commands. The picture is red at the top left, and the model finds only that."""
+    onnx.save(detector(), "yolo11s.onnx")
+    picture = Image.new("RGB", (128, 128))
+    picture.paste("red", (0, 0, 64, 64))
+    picture.save("photos/street.jpg")
+    build, run, serve = commands("docs/camera.md")
+    assert [build, run] == commands("README.md")[:2]
+    return build, run, serve
+
+
+def is_the_red_box(box):
+    return np.allclose(box, [0, 0, 64, 64], atol=0.1)
+
+
+def on_device(device, build, command):
+    """A command for the engine, or with no GPU for the ONNX file."""
+    if device == "cpu":
+        return [command[0], build[1], *command[2:], *build[4:], "--device", "cpu"]
+    succeeds(*build)
+    return command
+
+
+@pytest.mark.rtx
+def test_the_cameras_engine_builds(camera):
+    assert "agrees" in succeeds(*camera[0])
+    assert b"GraftNms" in Path("yolo.engine").read_bytes()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_cameras_pictures(camera, device):
+    succeeds(*on_device(device, *camera[:2]))
+    (found,) = json.loads(Path("found/results.jsonl").read_text())["detections"]
+    assert found["name"] == "red" and is_the_red_box(found["box"])
+    assert Image.open("found/street.jpg").size == (128, 128)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_cameras_video(camera, device, capsys):
+    cv2 = pytest.importorskip("cv2")
+    video = cv2.VideoWriter("video.avi", cv2.VideoWriter.fourcc(*"MJPG"), 25, (128, 128))
+    for _ in range(3):
+        video.write(cv2.imread("photos/street.jpg"))
+    video.release()
+    source = '"yolo11s.onnx", "cpu", frame="bgr:1920x1080", nms="auto"'
+    if device == "cuda":
+        succeeds(*camera[0])
+        source = '"yolo.engine"'
+    found = run_python("docs/camera.md", '"yolo.engine"', source)["found"]
+    assert [line[:3] for line in capsys.readouterr().out.splitlines()] == ["[0]"] * 3
+    assert is_the_red_box(found["det_boxes"][0, 0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_cameras_server(camera, device):
+    from tests.serving.support import serve_command
+
+    ((_, file, url),) = commands("docs/camera.md", "curl")
+    _, model, *flags = on_device(device, camera[0], camera[2])
+    with serve_command(Path(model).rename(f"yolo{Path(model).suffix}"), *flags) as (server, _):
+        form = {"Content-Type": "application/x-www-form-urlencoded"}  # as curl sends it
+        reply = server.request(url.partition(":8000")[2], Path(file[1:]).read_bytes(), form)
+    outputs = {each["name"]: each["data"] for each in reply.json()["outputs"]}
+    assert outputs["num_dets"] == [1] and is_the_red_box(outputs["det_boxes"][:4])
 
 
 @pytest.mark.rtx
