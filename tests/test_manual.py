@@ -52,3 +52,5 @@ def test_the_commands_have_the_flags_that_are_shown(page):
     for name, *arguments in commands(page):
         flags = {flag for parameter in known[name].params for flag in parameter.opts}
         assert {each for each in arguments if each.startswith("-")} <= flags
+        needed = [each.opts for each in known[name].params if each.required]
+        assert all({*opts} & {*arguments} for opts in needed if opts[0].startswith("-"))
