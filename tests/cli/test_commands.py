@@ -36,7 +36,7 @@ def test_the_manual_names_every_flag(command, monkeypatch):
     outcome = run_cli(command, "--help")
     assert outcome.status == 0
     flags = set(re.findall(r"--[a-z][a-z0-9-]+", outcome.stdout))
-    assert "--help" in flags
+    assert "--help" in flags and "<bool>" not in outcome.stdout
     assert {flag for flag in flags if flag not in manual} == set()
 
 

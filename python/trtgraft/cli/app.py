@@ -1,8 +1,9 @@
 """Assembles the commands."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import trtgraft
 from trtgraft.cli.bench import bench
@@ -20,7 +21,26 @@ from trtgraft.cli.run import run
 from trtgraft.cli.serve import serve
 from trtgraft.cli.triton import triton
 
+
+class _BareSwitches:
+    """Typer would show <bool> beside a flag that takes no value."""
+
+    def get_params(self, ctx: Any) -> Any:
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Command(_BareSwitches, TyperCommand): ...
+
+
+class _Group(_BareSwitches, TyperGroup): ...
+
+
 app = typer.Typer(
+    cls=_Group,
     help="Graft fast, exact CUDA operators into an ONNX model, then build, check and serve "
     "its TensorRT engine.",
     epilog="Exit status: 0 done, 1 wrong values, 2 bad input or something missing, 3 inconclusive.",
@@ -44,7 +64,7 @@ for _command in (
     demo,
     paths,
 ):
-    app.command()(guarded(_command))
+    app.command(cls=_Command)(guarded(_command))
 
 
 def _print_version(wanted: bool) -> None:
