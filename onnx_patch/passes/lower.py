@@ -53,7 +53,7 @@ def lower_graph(
         graph.work_at(node)
         if not node.removed and (plugin := normalise(graph, node)):
             try:
-                _lower_node(node, PluginCall(graph, plugin, for_tensorrt))
+                _lower_node(node, PluginCall(graph, plugin, for_tensorrt, node.scope is graph.main))
             except ModelError:
                 if not partly:
                     raise
@@ -88,6 +88,9 @@ def _must_go(
     if node.is_plugin or is_third_party(node):
         return True
     if for_tensorrt:
+        # TensorRT 8.6's compiler of loops and branches has no Resize.
+        if release and release.is_8_6 and node.scope is not graph.main and node.is_op("Resize"):
+            return True
         return node_fault(graph, node, release) is not None
     return LOWERINGS[plugin.op].onnxruntime_lacks(node, plugin)
 

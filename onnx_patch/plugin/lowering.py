@@ -20,6 +20,7 @@ class PluginCall:
     graph: Graph
     plugin: Plugin
     for_tensorrt: bool
+    is_in_main: bool = True
 
     def inputs(self, *ranks: int) -> list[Expression]:
         """The required inputs. The first few are given `ranks` where theirs are unknown."""

@@ -163,6 +163,6 @@ def test_a_float16_file_is_called_so_and_can_be_quantised(monkeypatch, tmp_path)
 @pytest.mark.engine
 @pytest.mark.parametrize("form", ["symmetric operators", "qat"])
 def test_symmetric_forms_give_right_int8_engines(form, tmp_path):
-    options = {"optimization_level": 0, "repair_seconds": 0, "tune": False}
+    options = {"optimization_level": 0, "tune": False}
     result = trtgraft.build(quantised(form), tmp_path / "engine", inputs=samples(2), **options)
     assert result.check.passed and result.precision.startswith("int8")

@@ -71,6 +71,7 @@ def test_8_6_gets_standard_nodes_even_from_a_patched_file(attributes):
     assert has_plugin(patched)
     for source in (w.model(), patched):
         prepared = pipeline.run(source, Target(Options("all"), Release((8, 6)))).model
+        assert all(node.op_type != "Resize" for node in all_nodes(prepared.graph))
         expected = run_onnxruntime(w.model(), w.feeds())
         assert_close(run_onnxruntime(prepared, w.feeds()), expected, 1e-4)
 

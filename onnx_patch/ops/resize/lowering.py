@@ -110,7 +110,7 @@ def _has_node(call: PluginCall) -> bool:
         if any(scaled_extent(shape[axis], scale) != wanted[axis] for axis, scale in pairs):
             return False
     if call.for_tensorrt:
-        return suits_tensorrt(plugin)
+        return call.is_in_main and suits_tensorrt(plugin)
     return _onnxruntime_has(plugin) and suits_tensorrt(plugin.updated(attributes={"scales": None}))
 
 

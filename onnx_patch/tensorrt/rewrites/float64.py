@@ -19,6 +19,8 @@ from onnx_patch.tensorrt.rewrites.float64_sizes import check_sizes
 
 _DOUBLE, _FLOAT = onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT
 _LEAST, _MOST = float(np.finfo(np.float32).smallest_normal), float(np.finfo(np.float32).max)
+# With the least float32 as its guard, TensorRT 8.6 still gives NaN for 0 / (0 + guard).
+_TINY = 2.0**-100
 # To these a constant beyond float32's range is only a bound, or a stand-in for zero or infinity.
 _BOUNDING = (
     "Clip",
@@ -97,7 +99,7 @@ def _narrow_attributes(node: Node) -> None:
 def _rounded(values: Array | None) -> Array:
     """What is finite stays so, and what is not zero does not become it."""
     exact = np.asarray(values)
-    held = np.sign(exact) * np.abs(exact).clip(_LEAST, _MOST)
+    held = np.sign(exact) * np.where(np.abs(exact) < _LEAST, _TINY, np.abs(exact).clip(0, _MOST))
     return np.where(np.isfinite(exact), held, exact).astype(FLOAT32)
 
 

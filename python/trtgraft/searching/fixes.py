@@ -68,7 +68,7 @@ def _uncompiled(error: Exception | None) -> list[str]:
 
 def for_failed_build(flow: Dataflow, error: Exception | None) -> Iterator[Change]:
     """TensorRT names the region by its first and last layer, which are named after nodes."""
-    words = set(re.split(r"\.\.\.|[\s\[\]{}]+", " ".join(_uncompiled(error))))
+    words = set(re.split(r"\.\.\.|[\s\[\]{}(),]+", " ".join(_uncompiled(error))))
     named = [
         index
         for index, node in enumerate(flow.nodes)
