@@ -36,7 +36,7 @@ FORMS = ["tables", "mask", "cosine"]
 UNSHIFTED = [
     ((2, 9, 11), 96, "none", {"window": (4, 4)}),
     ((1, 20, 31), 128, "none", {"window": (20, 31)}),
-    ((1, 3, 2), 8, "none", {"window": (1, 1)}),
+    ((1, 3, 2), 8, "none", {"window": (1, 2)}),
     ((1, 15, 9), 72, "table", {"window": (7, 7)}),
     ((1, 19, 30), 32, "table", {"window": (18, 17)}),
     ((2, 16, 30), 64, "relative", {"window": (14, 14)}),

@@ -15,8 +15,10 @@ Status launch_tuned(const Call& call, const Geometry& g, Launched& launched) {
     return Status::declined();
   }
   const Blocks blocks(g);
+  // For a window of one token, a bias of one number is a whole table.
+  const bool has_table = g.has_bias() || g.tokens() == 1;
   const bool is_plain =
-      g.has_bias() && !g.grid && !g.relative.present() && blocks.queries == g.keys(0) * g.keys(1);
+      has_table && !g.grid && !g.relative.present() && blocks.queries == g.keys(0) * g.keys(1);
   if (!is_plain || depth > kMaxDepth || g.tokens() > kMaxTokens) {
     launched.kernel = "streaming";
     return launch_streaming(call, blocks);
