@@ -29,7 +29,7 @@ WIDTH, HEIGHT = 1920, 1080
 FRAME = f"bgr:{WIDTH}x{HEIGHT}"
 ENGINES: dict[str, dict[str, Any]] = {
     "network": {"check": "off"},
-    "job": {"frame": FRAME, "nms": "auto"},
+    "job": {"frame": FRAME, "nms": "auto", "check": "warn", "repair_seconds": 0},
     "frame": {"frame": FRAME, "check": "off"},
 }
 CANDIDATES = 40
@@ -74,7 +74,7 @@ def build(name: str, options: argparse.Namespace) -> None:
 
     for kind, settings in ENGINES.items():
         if not (path := options.folder / f"{name}.{kind}.engine").exists():
-            trtgraft.build(
+            result = trtgraft.build(
                 options.folder / f"{name}.onnx",
                 path,
                 precision="fp16",
@@ -83,6 +83,8 @@ def build(name: str, options: argparse.Namespace) -> None:
                 timing_cache=options.folder / "timing.cache",
                 **settings,
             )
+            if result.check:
+                print(f"{name}: {result.check.verdict}.", flush=True)
 
 
 def time_ours(name: str, options: argparse.Namespace) -> None:

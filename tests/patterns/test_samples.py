@@ -62,6 +62,14 @@ def test_pretrained_embedding(sample):
     assert figure(text) < 1e-4
 
 
+@pytest.mark.slow
+def test_pretrained_detr_finds_the_cup(sample, tmp_path):
+    with pytest.raises(SystemExit) as stop:
+        sample("photos")
+    assert not stop.value.code
+    assert '"name": "cup"' in (tmp_path / "found" / "results.jsonl").read_text()
+
+
 def test_a_missing_photograph_is_named(sample, capsys):
     with pytest.raises(SystemExit, match="2"):
         sample("segmentation", "--image", "absent.jpg")
