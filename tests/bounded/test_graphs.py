@@ -49,7 +49,8 @@ def test_random_graphs(seed):
 @pytest.mark.parametrize("seed", range(100, 120))
 def test_random_graphs_of_any_number_of_rows(seed):
     writer = graphs.Random(seed, rows="h")
-    assert not check(writer.model(), [*writer.cases(h=5), *writer.cases(h=31)])
+    profile = writer.profile(high={"n": 1, "h": 31, "w": 1})
+    assert not check(writer.model(), [*writer.cases(h=5), *writer.cases(h=31)], **profile)
 
 
 @pytest.mark.parametrize("step", graphs.STEPS, ids=lambda step: step.__name__)
