@@ -8,6 +8,7 @@ import onnx_patch
 import trtgraft
 from onnx_patch.catalogue import import_graph
 from onnx_patch.graph.dims import is_static
+from onnx_patch.passes.bounded import carrier
 from tests.bounded import graphs
 from tests.engines.models import Writer
 from tests.onnx_patch.helpers import assert_close, check_valid, run_lowered
@@ -117,6 +118,13 @@ def test_an_if_that_is_known_has_the_rank_of_its_branch():
         return w.gather(["b"], w.places(w.node("Greater", y, w.real(0))))
 
     writer = graphs.Random(0, steps=[squeezed])
+    assert not check(writer.model(), writer.cases())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_padding_that_passes_the_threshold_is_no_detection(monkeypatch, seed):
+    monkeypatch.setattr(carrier, "_minus_infinity", lambda mask, dtype: mask.constant(-6e4, dtype))
+    writer = graphs.Random(seed, steps=[graphs.suppress])
     assert not check(writer.model(), writer.cases())
 
 

@@ -69,16 +69,22 @@ class Carrier:
                 raise Refusal(UNEQUAL)
 
     def filled(
-        self, tensor: Tensor, fill: float, among: Collection[int] | None = None
+        self,
+        tensor: Tensor,
+        fill: float,
+        among: Collection[int] | None = None,
+        twin: Expression | None = None,
     ) -> Expression:
         """The twin, with this value in the padding of all axes, or of those `among` some."""
         axes = [a for a in self.sizes.varying(tensor) if among is None or a in among]
-        twin = self.twin(tensor)
+        twin = twin or self.twin(tensor)
         if not axes:
             return twin
         mask = self.sizes.mask(tensor.shape, axes)
         if twin.dtype == BOOL and not fill:
             return twin & mask
+        if np.isinf(fill):
+            return twin.only_where(mask, _minus_infinity(mask, twin.dtype) * -np.sign(fill))
         return choose(mask, twin, twin.constant(fill))
 
     def order(self, key: object, flags: Callable[[], Expression]) -> tuple[Expression, Expression]:
@@ -117,6 +123,11 @@ class Carrier:
         places = self.sizes.places(length) * step + self.sizes.count(start).cast(INT32)
         inside = (places > -1) & (places < self.sizes.count(extent).cast(INT32))
         return x.op("Gather", places.only_where(inside), axis=axis)
+
+
+def _minus_infinity(mask: Expression, dtype: DType) -> Expression:
+    """Where the mask is false. It is computed, since 8.6 let a constant one pass a threshold."""
+    return mask.cast(dtype).op("Log")
 
 
 def choose(condition: Expression, a: Expression, b: Expression) -> Expression:

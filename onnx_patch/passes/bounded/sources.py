@@ -14,11 +14,12 @@ from onnx_patch.graph.inference.shapes import slice_arguments
 from onnx_patch.graph.ir import INT32, INT64, RESHAPES, Node, Tensor
 from onnx_patch.limits import MAX_SYMBOLIC_ELEMENTS
 from onnx_patch.ops.non_zero.spec import NON_ZERO
-from onnx_patch.passes.bounded.carrier import ACROSS, Carrier, Rule, axis_of, choose
+from onnx_patch.passes.bounded.carrier import ACROSS, Carrier, Rule, axis_of
 from onnx_patch.plugin.form import materialise
 from onnx_patch.plugin.spellings import as_plugin
 
 _DEPTH_COMPARED = 4
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def _formula(graph: Graph, tensor: Tensor, depth: int = _DEPTH_COMPARED) -> object:
@@ -87,14 +88,12 @@ def _suppress(carrier: Carrier, node: Node) -> list[Expression]:
     carrier.only_vary(node, {0: [1], 1: [2]})
     carrier.match(boxes.shape[1:2], scores.shape[2:])
     images, classes, count = map(sizes.bound, scores.shape)
-    rivals = carrier.twin(scores)
+    rivals, is_padded = carrier.twin(scores), bool(sizes.varying(scores))
     settings = [node.input(index) for index in range(2, 5)]
-    if sizes.varying(scores):
-        if settings[2] is None:
-            # Only the padding is at the threshold, which a score must pass.
-            rivals = rivals.op("Max", float(np.finfo(np.float32).min))
-            settings[2] = rivals.constant([-np.inf]).tensor
-        rivals = choose(sizes.mask(scores.shape, [2]), rivals, rivals.constant(-np.inf))
+    if is_padded and settings[2] is None:
+        # Every score takes part, and only the padding is below the threshold.
+        rivals, settings[2] = rivals.op("Max", _LOWEST / 2), rivals.constant([_LOWEST]).tensor
+    rivals = carrier.filled(scores, -np.inf, twin=rivals)
     if (given := graph.constant(settings[0])) is not None and given.size == 1:
         most = min(given.item(), _rows_read(carrier, node.outputs[0]))
         settings[0] = rivals.ints([int(most)]).tensor
@@ -108,11 +107,14 @@ def _suppress(carrier: Carrier, node: Node) -> list[Expression]:
     groups, places = images * classes, dims.minimum(indices.tensor.shape[1], count)
     indices = carrier.window(indices, 1, 0, 1, places).reshape(-1)
     length = dims.opaque("kept", node.name)
+    # Padding comes last and suppresses nothing, even if 16 bits lift it above the threshold.
+    real = (indices > -1) & (indices < sizes.count(scores.shape[2]).cast(INT32))
     if groups == 1:
-        sizes.declare(length, kept.reshape(1), places)
+        total = real.cast(INT32).sum(0, keep=True) if is_padded else kept.reshape(1)
+        sizes.declare(length, total, places)
         columns = [indices.constant([0]).op("Expand", sizes.counts([places]))] * 2 + [indices]
     else:
-        order, total = carrier.order(node, lambda: indices > -1)
+        order, total = carrier.order(node, lambda: real)
         sizes.declare(length, total, groups * places)
         group, each = order / sizes.count(places).cast(INT32), sizes.count(classes).cast(INT32)
         columns = [
