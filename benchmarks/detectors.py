@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 SHAPE, REPEATS = (3, 800, 1088), 50
-OUTPUTS = ("boxes", "labels", "scores")
 
 
 def calibrated(image: Any) -> Any:
@@ -77,9 +76,9 @@ def export(folder: Path) -> None:
         torch.onnx.export(
             network.cpu(),
             ([image.cpu()],),
-            folder / "model.onnx",
+            str(folder / "model.onnx"),
             input_names=["image"],
-            output_names=OUTPUTS,
+            output_names=["boxes", "labels", "scores"],
             opset_version=17,
             dynamo=False,
         )
@@ -97,19 +96,20 @@ def time_engines(folder: Path, level: int) -> None:
     feeds, model = {"image": eager["image"]}, onnx.load(folder / "model.onnx")
     maps = [node.input[0] for node in model.graph.node if node.name.startswith("/rpn/head/conv")]
     maps = [name for name in maps if name.startswith("/backbone")]
-    print("| Part | ms | Speed-up |\n| --- | --- | --- |")
-    print(f"| torchvision, eager | {eager['ms']:.2f} | |")
+    print("| Part | ms | Speed-up | PyTorch's boxes found, within 2 pixels |")
+    print(f"| --- | --- | --- | --- |\n| torchvision, eager | {eager['ms']:.2f} | | |")
     for part, outputs in (("whole", []), ("backbone", maps)):
         path = folder / f"{part}.engine"
         settings = {"precision": "fp16", "optimization_level": level, "outputs": outputs}
         trtgraft.build(model, path, check="off", timing_cache=folder / "timing.cache", **settings)
         with trtgraft.Session(path) as session:
             ms, ours = statistics.median(session.time(feeds, 1.0)), session.run(feeds)
-        print(f"| {part} | {ms:.2f} | {eager['ms'] / ms:.1f}x |", flush=True)
+        found = ""
         if not outputs:
             near = np.abs(ours["boxes"][:, None] - eager["boxes"]).max(2) < 2
             same = (near & (ours["labels"][:, None] == eager["labels"])).any(0)
-    print(f"\nThe engine finds {same.sum()} of PyTorch's {len(same)} fp32 boxes, within 2 pixels.")
+            found = f"{same.sum()} of {len(same)}"
+        print(f"| {part} | {ms:.2f} | {eager['ms'] / ms:.1f}x | {found} |", flush=True)
 
 
 if __name__ == "__main__":
