@@ -11,6 +11,7 @@ import onnx_patch
 import trtgraft
 from tests.engines.models import assert_close, on_cpu
 from tests.onnx_patch.helpers import TARGETS, run_lowered
+from tests.support import colour_finder
 from tests.support.cli import run_cli
 from tests.support.frame_models import JOBS, described, detector, passing, scene, segmenter
 from tests.support.onnx_models import make_model, op_types
@@ -18,6 +19,7 @@ from tests.support.pictures import pixels
 from trtgraft.building.job import job_of_model, job_of_plan
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import with_new_ends
+from trtgraft.building.profile import resolve_profile
 from trtgraft.comparing.reference import Reference
 from trtgraft.comparing.tolerances import TOLERANCES
 
@@ -77,6 +79,7 @@ def test_the_profile_is_the_frames_with_the_networks_batch():
     options = {"frame": "bgr:320x180", "nms": "auto"}
     together = on_cpu(detector("segment", "n"), {"frame": frames}, **options, **shapes)
     alone = on_cpu(detector("segment"), {"frame": frames[2:]}, **options)
+    together["det_masks"] = together["det_masks"][:, : alone["num_dets"].item()]
     assert_close({name: values[2:] for name, values in together.items()}, alone)
 
 
@@ -105,7 +108,7 @@ def test_the_standard_form_for_tensorrt(job):
     expected = on_cpu(model, feeds, frame="bgr:320x180", **options)
     found = run_lowered(ended(model, **options).model, feeds, "tensorrt")
     for actual, wanted in zip(found, expected.values(), strict=True):
-        assert np.isclose(actual, wanted, 1e-4, 1e-3).mean() > 0.9999
+        assert np.isclose(actual[:, : wanted.shape[1]], wanted, 1e-4, 1e-3).mean() > 0.9999
 
 
 def spoilt(job):
@@ -128,6 +131,12 @@ def test_wrong_masks_and_boxes_fail():
     for wrong in (masks * 0, np.roll(masks, 2, 2), np.roll(masks, 1, 1), masks.byteswap(), stray):
         assert failures(right | {"det_masks": wrong}) == ["det_masks"]
     assert "det_boxes" in failures(right | {"det_boxes": right["det_boxes"] * 0.8})
+
+
+def test_masks_with_constant_weights_are_judged_too():
+    options = {"frame": colour_finder.FRAME, "nms": "auto", "device": "cpu"}
+    sets = [{"frame": colour_finder.scene(found, found)[None]} for found in (True, False)]
+    assert trtgraft.compare(colour_finder.finder(masks=True), inputs=sets, **options).passed
 
 
 def test_wrong_labels_fail():
@@ -160,6 +169,13 @@ def test_patch_says_what_it_assumed_and_lower_undoes_it(tmp_path):
     patched = onnx.load(tmp_path / "out.onnx")
     assert "GraftFrameMasks" in op_types(patched)
     assert not any("Graft" in op for op in op_types(onnx_patch.lower(patched)))
+
+
+def test_a_written_file_keeps_its_frames_shapes():
+    result = ended(detector("segment"), "nv12:320x180", nms="auto")
+    assert resolve_profile(result.model, BuildOptions()) == result.profile
+    checked = trtgraft.compare(result.model, device="cpu")
+    assert checked.passed and len(checked.cases) == 3
 
 
 def test_metadata_that_cannot_be_read_is_ignored():

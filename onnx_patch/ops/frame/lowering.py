@@ -93,23 +93,27 @@ def _linear(colours: Expression, y: _Axis, x: _Axis) -> Expression:
 def _pillow(call: PluginCall, colours: Expression, y: _Axis, x: _Axis) -> Expression:
     # Only float64 holds Pillow's sums exactly, and TensorRT has none.
     real = FLOAT32 if call.for_tensorrt else FLOAT64
+    one = 1 if call.for_tensorrt else _PILLOW_ONE
 
-    def matrix(axis: _Axis) -> Expression:
-        pixels = axis.source.ints(0).op("Range", axis.source, 1).unsqueeze(1)
-        distances = ((pixels * 2 + 1) * axis.resized - axis.centers()).cast(real).op("Abs")
-        t = distances / (axis.source.op("Max", axis.resized) * 2).cast(real)
+    def matrix(axis: _Axis, summed: int) -> Expression:
+        """With the frame's pixels on the axis `summed`."""
+        pixels = axis.source.ints(0).op("Range", axis.source, 1).unsqueeze(1 - summed)
+        offsets = (pixels * 2 + 1) * axis.resized - axis.centers().unsqueeze(summed)
+        t = offsets.cast(real).op("Abs") / (axis.source.op("Max", axis.resized) * 2).cast(real)
         if call.get("filter") == "pil-bilinear":
             weights = (1 - t).op("Max", 0)
         else:
             t = t.op("Min", 2)
             outer = ((2.5 - t * 0.5) * t - 4) * t + 2
             weights = ((t * 1.5 - 2.5) * t * t + 1).only_where(t < 1, outer)
-        weights /= weights.sum(0, keep=True)
-        return weights if call.for_tensorrt else (weights * _PILLOW_ONE + 0.5).floor() / _PILLOW_ONE
+        weights /= weights.sum(summed, keep=True)
+        return weights if call.for_tensorrt else (weights * one + 0.5).floor()
 
-    values = colours.cast(real)
-    for along, axis in ((3, x), (2, y)):
-        values = (values.along(along, matrix(axis)) + 0.5).floor().clamp(0, 255)
+    def rounded(sums: Expression) -> Expression:
+        return ((sums + one / 2) / one).floor().clamp(0, 255)
+
+    # ONNX Runtime 1.23 fuses a Transpose or a scale into a MatMul, and then has no float64 kernel.
+    values = rounded(matrix(y, 1) @ rounded(colours.cast(real) @ matrix(x, 0)))
     return values.cast(INT32)
 
 

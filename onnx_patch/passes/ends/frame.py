@@ -143,7 +143,7 @@ def prepend(graph: Graph, target: Target) -> Iterator[Entry]:
         graph.work_in_main("frame")
         frame = _replace_input(graph, picture, request, keeps_name=len(requests) > 1)
         told = _fit(graph, frame, picture, settings, target.options)
-        frames[frame.name] = settings | {"width": request.width, "height": request.height}
+        frames[frame.name] = settings | {"shapes": graph.profile[frame.name]}
         for reason in (told, assumed):
             if reason:
                 yield Entry(name, "input", "", True, reason, FRAME, ())

@@ -61,13 +61,19 @@ def set_weak_precision(
         for layer in _layers_behind(trt, network, prepared.fp32_tensors, named)
     ]
     for layer, float_outputs in layers:
-        # A conversion from integers has no arithmetic type to set.
-        if float_outputs and layer.type not in (trt.LayerType.CAST, trt.LayerType.IDENTITY):
+        if float_outputs and _has_arithmetic_type(trt, layer):
             layer.precision = trt.float32
         for index in float_outputs:
             layer.set_output_type(index, trt.float32)
     if layers:
         config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+
+
+def _has_arithmetic_type(trt: Any, layer: Any) -> bool:
+    """A conversion has none. A plugin's would be asked of its integer inputs too."""
+    if "PLUGIN" in layer.type.name:
+        return all(layer.get_input(i).dtype != trt.int32 for i in range(layer.num_inputs))
+    return layer.type not in (trt.LayerType.CAST, trt.LayerType.IDENTITY)
 
 
 def _layers_behind(

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 import onnx
 
 from onnx_patch.graph.protos import Dimension, declared_shape, fed_inputs, matching
+from trtgraft.building.job import job_of_model
 from trtgraft.building.options import BuildOptions, Shapes
 from trtgraft.errors import InputError
 
@@ -64,7 +65,7 @@ def resolve_profile(model: onnx.ModelProto, options: BuildOptions) -> Profile:
     values = resolve_values(model, options)
     corners = [
         _complete({name: shape for name, shape in given.items() if name not in values}, declared)
-        for given in _corners(options, declared)
+        for given in _corners(model, options)
     ]
     return {name: _ordered(name, corners) for name in declared}
 
@@ -72,7 +73,7 @@ def resolve_profile(model: onnx.ModelProto, options: BuildOptions) -> Profile:
 def resolve_values(model: onnx.ModelProto, options: BuildOptions) -> Profile:
     """The range of each integer input that holds a shape. As in trtexec, its "shape" gives it."""
     inputs = fed_inputs(model.graph)
-    corners = _corners(options, {value.name: declared_shape(value) for value in inputs})
+    corners = _corners(model, options)
     return {
         value.name: _ordered(value.name, corners)
         for value in inputs
@@ -86,12 +87,20 @@ def holds_integers(value: onnx.ValueInfoProto, count: int) -> bool:
     return value.type.tensor_type.elem_type in types and declared_shape(value) == (count,)
 
 
-def _corners(options: BuildOptions, declared: Collection[str]) -> list[dict[str, Shape]]:
+def _corners(model: onnx.ModelProto, options: BuildOptions) -> list[dict[str, Shape]]:
+    declared = [value.name for value in fed_inputs(model.graph)]
     low, usual, high = (
         _given(label, getattr(options, label), declared)
         for label in ("min_shapes", "opt_shapes", "max_shapes")
     )
     usual = low | high | usual
+    # A file that was written with --frame keeps its frames' shapes.
+    job = job_of_model(model)
+    for name in job.frames.keys() & declared - usual.keys():
+        stored = job.settings["frames"][name].get("shapes")
+        stored = stored if isinstance(stored, list) else []
+        for corner, shape in zip((low, usual, high), stored, strict=False):
+            corner |= _given("The stored shape", {name: shape}, declared)
     return [usual | low, usual, usual | high]
 
 

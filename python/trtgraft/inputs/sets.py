@@ -12,6 +12,7 @@ import onnx
 from onnx_patch.graph.profile import Profile
 from onnx_patch.graph.protos import fed_inputs
 from trtgraft._library import MAX_RANK
+from trtgraft.building.job import job_of_model
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import with_new_ends
 from trtgraft.building.profile import (
@@ -93,7 +94,7 @@ def resolve_inputs(
             sets[name] = _checked(feeds, specs)
         except InputError as error:
             raise (InputError(f"{name}: {error}") if len(given) > 1 else error) from None
-    if isinstance(model, onnx.ModelProto) and not (options.has_shapes or options.frame):
+    if isinstance(model, onnx.ModelProto) and not (_is_sized(model, options) or options.frame):
         options = _admitting(options, [_profile_of(model, feeds) for feeds in sets.values()])
     return Inputs(
         sets, options, tuple(reading.notes), tuple(reading.files), given=tuple(_items(inputs))
@@ -111,13 +112,17 @@ def _profile_of(model: onnx.ModelProto, feeds: Feeds) -> dict[str, Shape]:
     return shapes
 
 
+def _is_sized(model: onnx.ModelProto, options: BuildOptions) -> bool:
+    return options.has_shapes or bool(job_of_model(model).frames)
+
+
 def _specs(
     model: onnx.ModelProto | Sequence[TensorSpec], options: BuildOptions, is_made_up: bool
 ) -> tuple[Sequence[TensorSpec], Profile, onnx.ModelProto | None]:
     """The inputs, the ranges of those that hold shapes, and the model that has these inputs."""
     if not isinstance(model, onnx.ModelProto):
         return model, {}, None
-    is_sized = options.has_shapes or (is_made_up and not options.frame)
+    is_sized = _is_sized(model, options) or (is_made_up and not options.frame)
     profile: Profile = resolve_profile(model, options) if is_sized else {}
     sizes.refuse_impossible(model, profile)
     values = resolve_values(model, options)

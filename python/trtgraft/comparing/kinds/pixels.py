@@ -10,6 +10,7 @@ import onnx
 from onnx_patch.ops.answers.spec import LABELS, MASKS, WORD_BITS
 from trtgraft.comparing.checks import Array, Check, as_real, excess_of, rms, unjudged
 from trtgraft.comparing.kinds.kind import Answers
+from trtgraft.comparing.parts import Part
 from trtgraft.comparing.tolerances import typical_magnitude
 from trtgraft.ops._call import call
 
@@ -27,13 +28,17 @@ class Pixels:
             node.output[0]: node
             for node in model.graph.node
             if node.op_type in (MASKS, LABELS) and node.output[0] in names
-            if all(name in known for name in node.input[:-1])
         }
         # The last input only carries the frame's size.
-        self.evidence = {name for node in self.nodes.values() for name in node.input[:-1]}
+        operands = [name for node in self.nodes.values() for name in node.input[:-1]]
+        self._operands = Part(model, operands, known) if operands else None
+        self.evidence = self._operands.reads if self._operands else set()
 
     def judge(self, answers: Answers) -> dict[str, Check]:
         checks = {}
+        if self._operands:
+            operands = self._operands.run({name: answers.reference[name] for name in self.evidence})
+            answers = replace(answers, reference={**answers.reference, **operands})
         for name in self.nodes.keys() & answers.names & answers.actual.keys():
             is_masks = self.nodes[name].op_type == MASKS
             given = self._with_all_places(name, answers) if is_masks else answers
