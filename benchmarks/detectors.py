@@ -1,7 +1,9 @@
 """Times torchvision's Faster R-CNN R50-FPN in fp16, from an 800x1088 picture to its boxes.
 
-    python -m benchmarks.detectors export FOLDER    # with PyTorch: exports it, and times it eagerly
-    python -m benchmarks.detectors time FOLDER      # with TensorRT: builds and times the engines
+    python -m benchmarks.detectors export FOLDER    needs PyTorch
+    python -m benchmarks.detectors build FOLDER     the whole, and its backbone; needs TensorRT
+    python -m benchmarks.detectors peer FOLDER      times torchvision, eagerly; needs PyTorch
+    python -m benchmarks.detectors time FOLDER      times the engines, and prints the table
 
 The weights are random, and scaled so that every limit is reached: 1,000 proposals, 100 detections.
 """
@@ -16,6 +18,7 @@ from typing import Any
 import numpy as np
 
 SHAPE, REPEATS = (3, 800, 1088), 50
+PARTS = ("whole", "backbone")
 
 
 def calibrated(image: Any) -> Any:
@@ -60,67 +63,86 @@ def eager_ms(network: Any, image: Any) -> float:
     return min(medians)
 
 
-def export(folder: Path) -> None:
+def seeded(device: str) -> tuple[Any, Any]:
+    """The network and its picture."""
     import torch
 
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     coarse = torch.rand(1, 3, SHAPE[1] // 16, SHAPE[2] // 16)
     image = torch.nn.functional.interpolate(coarse, SHAPE[1:], mode="bilinear")[0].to(device)
-    network = calibrated(image)
-    found = {name: value.cpu().numpy() for name, value in network([image])[0].items()}
+    return calibrated(image), image
+
+
+def export(options: argparse.Namespace) -> None:
+    import torch
+
+    folder, (network, image) = options.folder, seeded("cpu")
+    found = {name: value.numpy() for name, value in network([image])[0].items()}
     folder.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            network.cpu(),
-            ([image.cpu()],),
+            network,
+            ([image],),
             str(folder / "model.onnx"),
             input_names=["image"],
             output_names=["boxes", "labels", "scores"],
             opset_version=17,
             dynamo=False,
         )
-    ms = eager_ms(network.to(device), image) if device == "cuda" else np.nan
-    np.savez(folder / "eager.npz", image=image.cpu().numpy(), ms=ms, **found)
-    print(f"torchvision, eager: {ms:.2f} ms, {len(found['boxes'])} detections")
+    np.savez(folder / "expected.npz", image=image.numpy(), **found)
 
 
-def time_engines(folder: Path, level: int) -> None:
+def build(options: argparse.Namespace) -> None:
     import onnx
 
     import trtgraft
 
-    eager = np.load(folder / "eager.npz")
-    feeds, model = {"image": eager["image"]}, onnx.load(folder / "model.onnx")
+    model = onnx.load(options.folder / "model.onnx")
     maps = [node.input[0] for node in model.graph.node if node.name.startswith("/rpn/head/conv")]
     maps = [name for name in maps if name.startswith("/backbone")]
+    for part, outputs in zip(PARTS, ([], maps), strict=True):
+        trtgraft.build(
+            model,
+            options.folder / f"{part}.engine",
+            check="off",
+            precision="fp16",
+            outputs=outputs,
+            optimization_level=options.level,
+            timing_cache=options.folder / "timing.cache",
+        )
+
+
+def peer(options: argparse.Namespace) -> None:
+    (options.folder / "eager.txt").write_text(str(eager_ms(*seeded("cuda"))))
+
+
+def time_engines(options: argparse.Namespace) -> None:
+    import trtgraft
+
+    expected = np.load(options.folder / "expected.npz")
+    feeds, eager = {"image": expected["image"]}, float((options.folder / "eager.txt").read_text())
     print("| Part | ms | Speed-up | PyTorch's boxes found, within 2 pixels |")
-    print(f"| --- | --- | --- | --- |\n| torchvision, eager | {eager['ms']:.2f} | | |")
-    for part, outputs in (("whole", []), ("backbone", maps)):
-        path = folder / f"{part}.engine"
-        settings = {"precision": "fp16", "optimization_level": level, "outputs": outputs}
-        trtgraft.build(model, path, check="off", timing_cache=folder / "timing.cache", **settings)
-        with trtgraft.Session(path) as session:
+    print(f"| --- | --- | --- | --- |\n| torchvision, eager | {eager:.2f} | | |")
+    for part in PARTS:
+        with trtgraft.Session(options.folder / f"{part}.engine") as session:
             ms, ours = statistics.median(session.time(feeds, 1.0)), session.run(feeds)
         found = ""
-        if not outputs:
-            near = np.abs(ours["boxes"][:, None] - eager["boxes"]).max(2) < 2
-            same = (near & (ours["labels"][:, None] == eager["labels"])).any(0)
+        if "boxes" in ours:
+            near = np.abs(ours["boxes"][:, None] - expected["boxes"]).max(2) < 2
+            same = (near & (ours["labels"][:, None] == expected["labels"])).any(0)
             found = f"{same.sum()} of {len(same)}"
-        print(f"| {part} | {ms:.2f} | {eager['ms'] / ms:.1f}x | {found} |", flush=True)
+        print(f"| {part} | {ms:.2f} | {eager / ms:.1f}x | {found} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("step", choices=["export", "time"])
+    steps = {"export": export, "build": build, "peer": peer, "time": time_engines}
+    parser.add_argument("step", choices=steps)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--level", type=int, default=3, help="TensorRT's optimisation level")
     options = parser.parse_args()
-    if options.step == "export":
-        export(options.folder)
-    else:
-        time_engines(options.folder, options.level)
+    steps[options.step](options)

@@ -4,6 +4,7 @@
 
 The models have fixed shapes. With no --inputs they are calibrated on noise, which serves for
 random weights and says nothing of accuracy. --free needs TensorRT 8.6 or 10.
+Each model's timing cache is kept beside it.
 """
 
 import argparse
@@ -58,7 +59,7 @@ def free_plan(model: onnx.ModelProto, level: int, cache: Path) -> bytes:
 
 
 def measure(path: Path, arguments: argparse.Namespace, folder: Path) -> None:
-    model, engine, cache = onnx.load(path), folder / "engine", folder / "timing.cache"
+    model, engine, cache = onnx.load(path), folder / "engine", path.with_suffix(".cache")
     result = trtgraft.build(
         model,
         engine,
