@@ -156,7 +156,12 @@ bool supports(const Node& node, int position, int input_count, int output_count,
   if (!supports_type(signature, port(position), tensor, desc(0).type)) return false;
 
   const bool linear = tensor.format == TensorFormat::kLINEAR;
-  if (linear && layout(port(position)) == Layout::kChannelsLast) return false;
+  // A builder that times nothing would choose linear. Only in fp16 does every TensorRT have the
+  // other format: 8.6 gives a plugin no channels-last float32.
+  if (linear && layout(port(position)) == Layout::kChannelsLast && tensor.type == DataType::kHALF &&
+      channels_last_format(tensor) && tensor.dims.d[1] > 0) {
+    return false;
+  }
   if (!linear && (layout(port(position)) == Layout::kLinear ||
                   tensor.format != channels_last_format(tensor) || tensor.dims.d[1] <= 0)) {
     return false;

@@ -86,6 +86,14 @@ def test_ragged_slabs_runs_and_bands(ending, shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", TUNED_TYPES, ids=str)
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_linear_tensors_go_through_the_workspace(dtype, ending):
+    check(case((2, 24, 13, 19), 5, 2, ending, "silu", dtype), "cuda", "tuned", "linear")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("ending", ["mean", "gate mean", "norm"])
 @pytest.mark.parametrize("shape", [(1, 8, 1030, 501), (4300, 8, 130, 1)], ids=str)
 def test_many_tiles_and_several_rounds_are_right_and_repeatable(ending, shape):

@@ -56,6 +56,6 @@ struct Geometry {
 
 Status launch_generic(const Call& call, const Geometry& geometry);
 Status launch_tuned(const Call& call, const Geometry& geometry, Launched& launched);
-size_t tuned_workspace_size(const Tensor& y);
+size_t tuned_workspace_size(const Geometry& geometry);
 
 }  // namespace trtgraft::depthwise_conv

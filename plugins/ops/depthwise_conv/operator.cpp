@@ -57,8 +57,9 @@ class DepthwiseConv final : public Operator {
   }
 
   size_t workspace_size(const Call& call) const override {
-    const bool needs = averages_ && call.device == Device::kCuda && call.out[0].rank == 4;
-    return needs ? tuned_workspace_size(call.out[0]) : 0;
+    const Tensor &x = call.in[0], &y = call.out[0];
+    if (call.device != Device::kCuda || x.rank != 4 || y.rank != 4 || y.size() == 0) return 0;
+    return tuned_workspace_size(geometry(call));
   }
 
   Status run_generic(const Call& call) const override {

@@ -9,6 +9,7 @@
 
 #include "core/compiler_barriers.cuh"
 #include "core/device.h"
+#include "core/layout.h"
 #include "core/means.cuh"
 #include "core/pack.cuh"
 #include "core/prefetch.cuh"
@@ -242,6 +243,10 @@ __global__ void __launch_bounds__(kMostThreads, 2) convolve_runs(const __grid_co
 
 int64_t runs_of(const Tensor& y) { return y.shape[2] * divide_up(y.shape[3], kRun); }
 
+int64_t most_tiles(const Tensor& y) {
+  return std::min<int64_t>(divide_up(runs_of(y), kLeastRows), kMostTiles);
+}
+
 bool is_tuned(const Geometry& g) {
   const int64_t size = g.weight.shape[0];
   const auto is_packed = [](const Tensor& t) {
@@ -257,21 +262,32 @@ bool is_tuned(const Geometry& g) {
   };
   return size % 2 == 1 && size <= 9 && (size > 1 || g.stride == 1) && is_packed(g.x) &&
          is_packed(g.y) && is_dense(g.weight) && is_dense(g.bias) && is_dense(g.norm) &&
+         (g.x.type == DType::kFloat32 || size_of(g.x.type) == 2) &&
+         g.y.size() / kPack <= INT32_MAX &&
          (!g.norm.present() || g.x.shape[1] <= kMostThreads * kPack) &&
          (reach(2) + g.pad_top) * (reach(3) + g.pad_left) *
                  std::max(g.x.pixel_stride(), g.y.pixel_stride()) <
              INT32_MAX;
 }
 
-}  // namespace
+// In the workspace, a tensor in another layout gets a channels-last copy. They follow the sums.
+struct Staging {
+  Geometry g;
+  size_t bytes;
 
-size_t tuned_workspace_size(const Tensor& y) {
-  if (y.size() == 0) return 0;
-  return PartialSums::bytes(y, std::min<int64_t>(divide_up(runs_of(y), kLeastRows), kMostTiles));
-}
+  Staging(const Geometry& given, void* workspace)
+      : g(given), bytes(g.mean.present() ? PartialSums::bytes(g.y, most_tiles(g.y)) : 0) {
+    for (Tensor* tensor : {&g.x, &g.y}) {
+      if (tensor->is_channels_last()) continue;
+      const size_t start = round_up(bytes, 256);
+      tensor->data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(workspace) + start);
+      tensor->set_channels_last_strides();
+      bytes = start + tensor->size() * size_of(tensor->type);
+    }
+  }
+};
 
-Status launch_tuned(const Call& call, const Geometry& g, Launched& launched) {
-  if (!is_tuned(g)) return Status::declined();
+Status launch(const Call& call, const Geometry& g, Launched& launched) {
   Plan p{};
   p.g = g;
   p.size = g.weight.shape[0];
@@ -297,7 +313,6 @@ Status launch_tuned(const Call& call, const Geometry& g, Launched& launched) {
   p.rounds = std::clamp<int64_t>(lines * steps / least_blocks, 1, kMostRounds);
   p.rounds = std::clamp<int64_t>(p.rounds, divide_up(steps, kMostTiles), steps);
   const int tiles = divide_up(steps, p.rounds);
-  if (lines * tiles > INT32_MAX) return Status::declined();
   p.columns = Divisor(columns), p.slabs = Divisor(slabs), p.tiles = Divisor(tiles);
   p.band = Divisor(p.rows * divide_up(g.y.shape[3], kRun));
   p.sums = {g.mean, static_cast<float*>(call.workspace), tiles,
@@ -313,6 +328,18 @@ Status launch_tuned(const Call& call, const Geometry& g, Launched& launched) {
     GRAFT_TRY(check_launch());
     return g.mean.present() ? finish_means(call, p.sums) : Status();
   });
+}
+
+}  // namespace
+
+size_t tuned_workspace_size(const Geometry& g) { return Staging(g, nullptr).bytes; }
+
+Status launch_tuned(const Call& call, const Geometry& given, Launched& launched) {
+  const Geometry g = Staging(given, call.workspace).g;
+  if (!is_tuned(g)) return Status::declined();
+  GRAFT_TRY(change_layouts(call, {{given.x, g.x}}));
+  GRAFT_TRY(launch(call, g, launched));
+  return change_layouts(call, {{g.y, given.y}});
 }
 
 }  // namespace trtgraft::depthwise_conv
