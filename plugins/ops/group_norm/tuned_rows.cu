@@ -17,6 +17,8 @@ constexpr int kThreads = 128;
 constexpr int kPacksPerLane = 3;
 // The short rows that a lane has a pack of.
 constexpr int kRowsPerLane = 4;
+// The linear layout: the threads that share a pixel, and the channels that each should have.
+constexpr int kMostSlices = 16, kUsualSlice = 32;
 // Of the scale and the bias.
 constexpr int kFloatPack = kFullPack<float>;
 
@@ -128,41 +130,55 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// The linear layout. A thread takes a pixel, and reads its channels twice.
+// The linear layout. A block's columns are pixels, and its rows are slices of their channels. A
+// thread reads its slice twice.
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    normalise_planes(const __grid_constant__ Geometry g, int64_t rows) {
-  const uint32_t row = blockIdx.x * kThreads + threadIdx.x, pixels = g.pixels;
-  if (row >= rows) return;
-  const int channels = g.x.shape[1];
+__global__ void __launch_bounds__(kWarp* kMostSlices)
+    normalise_planes(const __grid_constant__ Geometry g, int64_t rows, int slice) {
+  __shared__ float2 parts[kWarp * kMostSlices];
+  // Threads past the last pixel repeat it, and write nothing.
+  const uint32_t wanted = blockIdx.x * blockDim.x + threadIdx.x, pixels = g.pixels;
+  const uint32_t row = min(wanted, static_cast<uint32_t>(rows - 1));
+  const int channels = g.x.shape[1], begin = threadIdx.y * slice;
+  const int end = min(begin + slice, channels);
   const int64_t first = int64_t{row / pixels} * channels * pixels + row % pixels;
   const auto at = [&](const Tensor& tensor, int channel) {
     return static_cast<float>(
         load_pack<1>(tensor.as<const T>() + first + channel * g.pixels).item[0]);
   };
-  // Welford's running mean and sum of squared distances.
+  // Welford's running mean and sum of squared distances, and then Chan's merging of them.
   float mean = 0, squares = 0;
 #pragma unroll 8
-  for (int channel = 0; channel < channels; ++channel) {
+  for (int channel = begin; channel < end; ++channel) {
     const float value = at(g.x, channel), distance = value - mean;
-    mean += __fdividef(distance, channel + 1);
+    mean += __fdividef(distance, channel - begin + 1);
     squares += distance * (value - mean);
+  }
+  parts[threadIdx.y * blockDim.x + threadIdx.x] = {mean, squares};
+  __syncthreads();
+  if (wanted >= rows) return;
+  mean = parts[threadIdx.x].x, squares = parts[threadIdx.x].y;
+  for (int i = 1; i * slice < channels; ++i) {
+    const float2 part = parts[i * blockDim.x + threadIdx.x];
+    const int before = i * slice, count = min(slice, channels - before);
+    const float distance = part.x - mean, share = __fdividef(count, before + count);
+    mean += distance * share;
+    squares += part.y + distance * distance * share * before;
   }
   const float gain = rsqrtf(squares / channels + static_cast<float>(g.epsilon));
   constexpr int kTogether = 8;
-  for (int start = 0; start < channels; start += kTogether) {
+  for (int start = begin; start < end; start += kTogether) {
     float values[kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      const int channel = min(start + i, channels - 1);
+      const int channel = min(start + i, end - 1);
       values[i] = (at(g.x, channel) - mean) * gain * g.scale.as<const float>()[channel] +
                   g.bias.as<const float>()[channel];
     }
-    g.finish(values, [&](int i) { return at(g.addend, min(start + i, channels - 1)); });
+    g.finish(values, [&](int i) { return at(g.addend, min(start + i, end - 1)); });
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      if (start + i < channels)
-        g.y.as<T>()[first + (start + i) * g.pixels] = static_cast<T>(values[i]);
+      if (start + i < end) g.y.as<T>()[first + (start + i) * g.pixels] = static_cast<T>(values[i]);
     }
   }
 }
@@ -176,7 +192,14 @@ void launch(const Call& call, const Geometry& g, int64_t rows, Launched& launche
     const unsigned blocks = divide_up(rows, rows_per_block);
     kernel<<<blocks, kThreads, 0, call.stream>>>(g, rows, arguments...);
   };
-  if (g.pixels > 1 && !g.is_channels_last()) return run("planes", normalise_planes<T>, kThreads);
+  if (g.pixels > 1 && !g.is_channels_last()) {
+    const int slices = std::min(divide_up(stride, kUsualSlice), kMostSlices);
+    const dim3 block(std::max(kThreads / slices / kWarp, 1) * kWarp, slices);
+    const unsigned blocks = divide_up(rows, block.x);
+    launched.kernel = "planes";
+    normalise_planes<T><<<blocks, block, 0, call.stream>>>(g, rows, divide_up(stride, slices));
+    return;
+  }
   const bool packed = stride % N == 0 && g.x.shape[1] % kFloatPack == 0 && g.is_aligned() &&
                       g.scale.is_aligned(16) && g.bias.is_aligned(16);
   const bool is_short = g.per_pixel && packed && stride == g.x.shape[1] && stride <= kWarp * N;
