@@ -45,10 +45,11 @@ def case(shape, size, stride, ending="", inner="none", dtype=torch.float64, pads
     return inputs, attributes, [y, y.mean((2, 3), keepdim=True)][: 1 + ("mean" in ending)]
 
 
-def check(made, device, path, layout="channels_last", tolerance=None):
+def check(made, device, path, layout="channels_last", tolerance=None, kernel=None):
     (x, *constants), attributes, expected = made
     inputs = [lay_out(x.to(device), layout), *(each.to(device) for each in constants)]
-    outputs, _ = run(NAME, inputs, attributes, path, layout)
+    outputs, ran = run(NAME, inputs, attributes, path, layout)
+    assert kernel in (None, ran)
     for actual, wanted in zip(outputs, expected, strict=True):
         assert_close(actual, wanted, tolerance)
     return outputs
@@ -94,10 +95,20 @@ def test_linear_tensors_go_through_the_workspace(dtype, ending):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", TUNED_TYPES, ids=str)
+@pytest.mark.parametrize("ending", ["", "gate mean"])
+def test_strips(dtype, ending):
+    made = case((100, 24, 29, 69), 3, 1, ending, "silu", dtype, [1, 0, 3, 2])
+    check(made, "cuda", "tuned", "padded", kernel="strips")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("ending", ["mean", "gate mean", "norm"])
 @pytest.mark.parametrize("shape", [(1, 8, 1030, 501), (4300, 8, 130, 1)], ids=str)
-def test_many_tiles_and_several_rounds_are_right_and_repeatable(ending, shape):
-    made = case(shape, 3, 1, ending, dtype=torch.float16)
+@pytest.mark.parametrize("size", [1, 3])
+def test_many_tiles_and_several_rounds_are_right_and_repeatable(ending, shape, size):
+    made = case(shape, size, 1, ending, dtype=torch.float16)
     first, second = (check(made, "cuda", "tuned") for _ in range(2))
     assert all(map(torch.equal, first, second))
 
