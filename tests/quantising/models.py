@@ -48,6 +48,21 @@ def residual(outlier=1.0, **keywords):
     return net.model(net.conv("head", net.conv("c", x), relu=False), **keywords)
 
 
+def split_and_joined():
+    """A block of today's detectors: SiLUs, a split, a residual sum, and all parts side by side."""
+    net = Network()
+
+    def layer(name, x, inputs, outputs):
+        y = net.conv(name, x, inputs, outputs, relu=False)
+        return net.add("Mul", f"{name}_silu", y, net.add("Sigmoid", f"{name}_gate", y))
+
+    wide = layer("stem", "x", 16, 64)
+    net.nodes.append(make_node("Split", [wide], ["left", "right"], "split", axis=1))
+    y = net.add("Add", "sum", "right", layer("b", layer("a", "right", 32, 16), 16, 32))
+    y = layer("mix", net.add("Concat", "join", "left", "right", y, axis=1), 96, 32)
+    return net.model(net.conv("head", y, 32, relu=False))
+
+
 def with_products():
     net = Network()
     x = net.add("Transpose", "turn", net.conv("b", net.conv("a", "x")), perm=[0, 2, 3, 1])

@@ -104,6 +104,14 @@ def test_each_form_keeps_its_values_in_nodes_that_tensorrt_has(form):
         np.testing.assert_allclose(actual, expected, atol=max(np.ptp(expected) / 100, 1 / 250))
 
 
+def test_no_pair_is_left_between_pointwise_nodes():
+    nodes = onnx_patch.patch(quantised("symmetric operators")).model.graph.node
+    writers = {node.output[0]: node.op_type for node in nodes}
+    before_pairs = [writers.get(n.input[0]) for n in nodes if n.op_type == "QuantizeLinear"]
+    assert before_pairs.count("Conv") == 3 and before_pairs.count("Add") == 1
+    assert not {"Sigmoid", "Mul"} & set(before_pairs)
+
+
 @pytest.mark.parametrize(
     "op", ["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"]
 )

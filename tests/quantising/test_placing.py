@@ -7,8 +7,9 @@ import numpy as np
 import onnx
 import pytest
 
+import trtgraft
 from onnx_patch.releases import Release
-from tests.quantising.models import Network, residual, samples
+from tests.quantising.models import Network, residual, samples, split_and_joined
 from tests.support.onnx_models import op_types, run_onnxruntime
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.preparation import prepare
@@ -46,6 +47,22 @@ def test_layers_and_skips_get_pairs_and_the_last_layer_none():
     assert nodes["a"].input[0] == nodes["sum"].input[1]
     (expected,), (actual,) = (run_onnxruntime(m, samples(1)[0]) for m in (residual(), model))
     assert 1e-3 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.04
+
+
+def test_no_pair_goes_inside_a_silu_or_between_it_and_a_sum():
+    model = placed(split_and_joined(), Release((8, 6)))
+    ports = {name: list(inputs) for name, inputs in scales(model).items()}
+    layers = {name: [0, 1] for name in ("stem", "a", "b", "mix")}
+    assert ports == layers | {"split": [0], "sum": [0], "join": [0, 1, 2]}
+    assert "Round" not in op_types(model)
+
+
+@pytest.mark.engine
+def test_a_detectors_block_builds_in_int8_at_once(tmp_path):
+    options = {"optimization_level": 0, "tune": False, "max_loss": 0.2, "precision": "int8"}
+    result = trtgraft.build(split_and_joined(), tmp_path / "engine", inputs=samples(), **options)
+    assert [trial.problem for trial in result.trials] == [None]
+    assert result.check.passed and result.precision == "int8 and fp16"
 
 
 def test_a_neck_shares_one_scale_and_gets_no_plugin():

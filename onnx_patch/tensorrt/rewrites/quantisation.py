@@ -16,12 +16,14 @@ from onnx_patch.errors import Refusal
 from onnx_patch.fault import Fault, Workaround
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
-from onnx_patch.graph.ir import FLOAT32, INT32, Array, Node, Tensor
+from onnx_patch.graph.ir import ELEMENTWISE, FLOAT32, INT32, Array, Node, Tensor
 from onnx_patch.matching.validity import is_well_formed
-from onnx_patch.releases import EVERY
+from onnx_patch.matching.walking import written_by
+from onnx_patch.releases import EVERY, ONLY_8_6
 from onnx_patch.tensorrt.rewrites.writing import replace, require_opset
 
 _QUANTISE, _DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
+_POINTWISE = sorted({*ELEMENTWISE, "HardSigmoid", "HardSwish", "LeakyRelu"} - {"Relu"})
 
 
 def _levels(node: Node) -> Tensor:
@@ -48,6 +50,19 @@ def _is_met(graph: Graph, node: Node) -> bool:
         return True
     readers = graph.consumers(node.outputs[0])
     return not all(each.is_op(_DEQUANTISE) and _is_asymmetric(graph, each) for each in readers)
+
+
+def _joins_pointwise_nodes(graph: Graph, node: Node) -> bool:
+    """As inside a SiLU, where a quantiser has given every operator pairs of its own."""
+    source = written_by(graph, node.inputs[0], _QUANTISE)
+    writer = source and written_by(graph, source.inputs[0], *_POINTWISE)
+    if not (writer and any(written_by(graph, each, _DEQUANTISE) for each in writer.inputs)):
+        return False
+    return node.inputs[0].dtype == np.int8 and all(
+        twin.is_op(_DEQUANTISE)
+        and all(reader.is_op(*_POINTWISE) for reader in graph.consumers(twin.outputs[0]))
+        for twin in graph.consumers(node.inputs[0])
+    )
 
 
 def _check(graph: Graph, node: Node) -> None:
@@ -88,10 +103,9 @@ def _quantised(graph: Graph, node: Node) -> Expression:
 
 
 def _dequantise(graph: Graph, node: Node) -> None:
-    source = graph.producer(node.inputs[0])
-    is_pair = source is not None and source.is_op(_QUANTISE) and _is_asymmetric(graph, source)
+    source = written_by(graph, node.inputs[0], _QUANTISE)
     _check(graph, node)
-    if source is not None and is_pair:
+    if source and (_is_asymmetric(graph, source) or _joins_pointwise_nodes(graph, node)):
         _check(graph, source)
         levels = _quantised(graph, source)
     else:
@@ -219,5 +233,14 @@ FAULTS = (
         ),
         advice="Quantise the model symmetrically, to int8.",
         evidence="read in 8.6 to 10.1; seen on RTX",
+    ),
+    Fault(
+        [_DEQUANTISE],
+        ONLY_8_6,
+        "Q/DQ pairs between pointwise nodes, as inside a SiLU",
+        meets=_joins_pointwise_nodes,
+        is_doubt=True,
+        workaround=Workaround("the same rounding in float32", _dequantise),
+        evidence="seen on 8.6",
     ),
 )
