@@ -139,8 +139,10 @@ def test_only_model_errors_escape_from_a_damaged_file(form):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_is_quantised_afresh(form, tmp_path):
     """The loss is against the file, so it includes the file's own rounding."""
-    result = trtgraft.quantize(quantised(form), tmp_path / "q.onnx", inputs=samples(), max_loss=0.1)
+    options = {"inputs": samples(), "max_loss": 0.1, "report": tmp_path / "harm.html"}
+    result = trtgraft.quantize(quantised(form), tmp_path / "q.onnx", **options)
     assert result.share > 0.9 and result.loss < 0.1
+    assert all(layer.harm for layer in result.layers)
     patched = onnx_patch.patch(onnx.load(tmp_path / "q.onnx"))
     assert not patched.report.obstacles and "Round" not in op_types(patched.model)
 

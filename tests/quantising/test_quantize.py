@@ -27,6 +27,18 @@ def test_the_layer_that_reads_an_outlying_channel_is_spared(tmp_path):
     assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("opset", [9, 17])
+def test_layers_with_no_names_are_spared_one_by_one_and_again_by_the_flags(opset, tmp_path):
+    model, paths = residual(outlier=300, opset=opset), [tmp_path / name for name in "ab"]
+    for node in model.graph.node:
+        node.name = ""
+    options = {"inputs": samples(), "max_loss": 0.05}
+    result = trtgraft.quantize(model, paths[0], **options)
+    assert [layer.is_int8 for layer in result.layers] == [True, True, False, True]
+    trtgraft.quantize(model, paths[1], no_int8=[result.layers[2].name], **options)
+    assert paths[0].read_bytes() == paths[1].read_bytes()
+
+
 def test_the_whole_folder_calibrates_but_for_what_is_held_out(tmp_path):
     for index, feeds in enumerate(samples(40)):
         np.savez(tmp_path / f"{index:02}.npz", x=feeds["x"] * {37: 100, 38: 10}.get(index, 1))

@@ -85,12 +85,13 @@ def test_products_that_are_slower_stay_in_fp16(build, monkeypatch):
     assert result.flags == "--int8 --no-int8 Gemm --no-int8 MatMul"
 
 
-def test_a_layer_that_tensorrt_cannot_build_stays_in_fp16(build, monkeypatch):
+@pytest.mark.parametrize(("name", "fused"), [("b", "b + sum + joined"), ("a", "PWN(a_relu)")])
+def test_a_layer_that_tensorrt_cannot_build_stays_in_fp16(name, fused, build, monkeypatch):
     def refuse(graph, node):
-        raise trtgraft.BuildError("Could not find any implementation for node b + sum + joined")
+        raise trtgraft.BuildError(f"Could not find any implementation for node {fused}.")
 
-    plant(monkeypatch, "b", refuse)
-    assert int8_layers(build(residual())) == {"stem", "a", "c"}
+    plant(monkeypatch, name, refuse)
+    assert int8_layers(build(residual())) == {"stem", "a", "b", "c"} - {name}
 
 
 def test_a_wide_budget_does_not_excuse_a_miscompiled_engine(build, monkeypatch):

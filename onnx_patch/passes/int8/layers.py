@@ -19,6 +19,7 @@ CONVOLUTIONS = ("Conv", "ConvTranspose")
 PRODUCTS = ("Gemm", "MatMul")
 FEWEST_CHANNELS = 16
 
+_OPERATORS = (*CONVOLUTIONS, *PRODUCTS)
 _PLAIN = ("BatchNormalization", "Clip", "Relu")
 _EPILOGUE = (*_PLAIN, *ELEMENTWISE, "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu")
 
@@ -29,13 +30,18 @@ def weighted_layers(graph: Graph) -> list[Node]:
         node
         for node in graph.nodes()
         if node.scope is graph.main
-        and node.is_op(*CONVOLUTIONS, *PRODUCTS)
+        and node.is_op(*_OPERATORS)
         and is_well_formed(graph, node)
         and not graph.is_shape_derived(node.inputs[0])
         and graph.is_fixed(node.inputs[1])
         and is_static(node.inputs[1].shape)
         and len(node.inputs[1].shape) > 1
     ]
+
+
+def label(layer: Node) -> str:
+    """What `no_int8` knows it alone by. One that is named after an operator goes by its result."""
+    return str(layer.outputs[0].name if layer.name in _OPERATORS else layer.name)
 
 
 def output_axis(layer: Node) -> int:
@@ -80,12 +86,13 @@ def choose_layers(graph: Graph, target: Target) -> list[Node]:
 
 def _spared(graph: Graph, target: Target, layers: list[Node]) -> set[Node]:
     options, named = target.options, set(target.options.keep)
+    known = {*graph.own_nodes, *_OPERATORS, *map(label, layers)}
     for pattern in options.no_int8:
-        if not (found := matching(pattern, {*graph.own_nodes, *CONVOLUTIONS, *PRODUCTS})):
+        if not (found := matching(pattern, known)):
             raise OptionError(f"--no-int8 names {pattern!r}, but the model has no such node.")
         named.update(found)
     wide = {*kept_in_fp32(graph, target), *find_position_nodes(graph)}
-    return {n for n in layers if n in wide or named & {"int8", n.op, n.name, *n.origins}}
+    return {n for n in layers if n in wide or named & {"int8", n.op, label(n), *n.origins}}
 
 
 def _reached(graph: Graph, starts: Collection[Node], *, forwards: bool) -> set[Node]:

@@ -14,10 +14,12 @@ from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.inference.shapes import ENDLESS
 from onnx_patch.graph.ir import Array, Tensor
 from onnx_patch.passes.int8.placing import LEVELS
+from onnx_patch.passes.opsets import raise_opset
 from trtgraft.comparing.reference import Reference
 from trtgraft.errors import InputError
 from trtgraft.inputs import Feeds
 
+_GAUGE_OPSET = 11
 _SAMPLED = 1 << 16
 _UNKNOWN_DIMENSION = 16
 # A bin is a float32 less its last bits, so 32 bins span a factor of two, whatever the range.
@@ -29,11 +31,12 @@ _MOST_BINS_CLIPPED = 64
 _POWER = 3
 
 
-def measure_ranges(
-    graph: Graph, tensors: Collection[Tensor], sets: Iterable[Feeds]
-) -> dict[str, float]:
+def measure_ranges(graph: Graph, names: Collection[str], sets: Iterable[Feeds]) -> dict[str, float]:
     """It adds outputs to the graph."""
-    gauges = {tensor.name: _gauge(graph, tensor) for tensor in tensors}
+    if graph.opset < _GAUGE_OPSET:
+        raise_opset(graph, _GAUGE_OPSET)
+    tensors = {t.name: t for node in graph.main.nodes for t in node.inputs if t.name in names}
+    gauges = {name: _gauge(graph, tensor) for name, tensor in tensors.items()}
     reference = Reference(export_model(graph), [name for name, _ in gauges.values()])
     counts = {name: np.zeros(_BINS) for name in gauges}
     for feeds in sets:

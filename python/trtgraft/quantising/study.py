@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ import onnx
 from onnx_patch import pipeline
 from onnx_patch.errors import OptionError
 from onnx_patch.graph.editing import Graph
-from onnx_patch.passes.int8.layers import choose_layers, weighted_layers, work
+from onnx_patch.passes.int8.layers import choose_layers, label, owners, weighted_layers, work
 from onnx_patch.passes.int8.placing import find_ports
 from onnx_patch.pipeline import Stage
 from trtgraft.building.options import BuildOptions
@@ -59,20 +60,18 @@ class Study:
         self._samples = samples = Samples(model, inputs)
         self.options = replace(inputs.options, ranges={})
         self._graph = self._restored()
-        self._work = {n.name: work(self._graph, n) for n in weighted_layers(self._graph)}
-        self._types = {node.name: node.op for node in weighted_layers(self._graph)}
+        self._work = {label(n): work(self._graph, n) for n in weighted_layers(self._graph)}
+        self._types = {label(node): node.op for node in weighted_layers(self._graph)}
         self._losses: dict[tuple[str, ...], tuple[Loss, ...]] = {}
         self._harms: dict[str, float] = {}
         held_out = self._shown("Running the float model", samples.read(samples.held_out))
         self.judge = Judge(model_as_meant(model, self.options), held_out, self.options)
         if chosen := self.chosen():
-            graph = self._restored()
-            ports, _ = find_ports(graph, [n for n in weighted_layers(graph) if n.name in chosen])
-            tensors = {node.inputs[index].name: node.inputs[index] for node, index in ports}
+            layers = [layer for layer in weighted_layers(self._graph) if label(layer) in chosen]
+            names = {node.inputs[index].name for node, index in find_ports(self._graph, layers)[0]}
             sets = self._shown("Calibrating", samples.read(samples.calibration))
-            self.options = replace(
-                self.options, ranges=measure_ranges(graph, tensors.values(), sets)
-            )
+            ranges = measure_ranges(self._restored(), names, sets)
+            self.options = replace(self.options, ranges=ranges)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -85,9 +84,19 @@ class Study:
         """The layers that would be in int8."""
         target, _ = aim(self._model, self.options_for(no_int8), None)
         try:
-            return tuple(layer.name for layer in choose_layers(self._graph, target))
+            return tuple(map(label, choose_layers(self._graph, target)))
         except OptionError as error:
             raise InputError(str(error)) from None
+
+    def named_in(self, text: str) -> set[str]:
+        """The layers that a message names, or of whose bias or activation it names a node."""
+        owner = owners(self._graph)
+        return {
+            label(owner[node.outputs[0].name])
+            for node in self._graph.main.nodes
+            if node.outputs and node.outputs[0].name in owner
+            if re.search(rf"(?<![\w/.]){re.escape(node.name)}(?!\w)", text)
+        }
 
     def share(self, no_int8: Sequence[str]) -> float:
         return sum(self._work[n] for n in self.chosen(no_int8)) / max(sum(self._work.values()), 1)

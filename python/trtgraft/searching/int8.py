@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -89,7 +88,9 @@ class Int8Search:
             self.trials.append(trial := self._attempt(repairs, choices))
             if trial.problem:
                 _log.info("  %s", trial.problem.splitlines()[0])
-            if unbuilt := _named_in(trial.failure, chosen):
+            failure = trial.failure
+            text = f"{failure} {failure.details}" if isinstance(failure, BuildError) else ""
+            if unbuilt := tuple(filter(study.named_in(text).__contains__, chosen)):
                 base = [*base, Change(f"less {len(unbuilt)} unbuilt", "no_int8", unbuilt)]
             elif trial.check and trial.check.failed and math.isfinite(trial.error[-1]):
                 at_least = 2 * len(harmful) + 1
@@ -131,9 +132,3 @@ class Int8Search:
 def _spared(choices: Sequence[Change]) -> list[str]:
     lists = (change.value for change in choices if change.option == "no_int8")
     return [name for names in lists if isinstance(names, tuple) for name in names]
-
-
-def _named_in(failure: Exception | None, layers: Sequence[str]) -> tuple[str, ...]:
-    """TensorRT names a fused layer after its nodes, and a pair's nodes are named after a reader."""
-    text = f"{failure} {failure.details}" if isinstance(failure, BuildError) else ""
-    return tuple(n for n in layers if re.search(rf"(?<![\w/.]){re.escape(n)}(?![\w])", text))
