@@ -27,6 +27,18 @@ def test_the_layer_that_reads_an_outlying_channel_is_spared(tmp_path):
     assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
 
 
+def test_among_many_layers_the_harmful_one_is_found_without_trying_each(tmp_path):
+    net, x = Network(), "x"
+    for index in range(40):
+        x = net.conv(f"c{index}", x, relu=False)
+    for name in ("c21.w", "c21.b"):
+        net.constants[name][0] *= 300
+    net.constants["c22.w"][:, 0] /= 300
+    result = trtgraft.quantize(net.model(x), tmp_path / "q.onnx", inputs=samples(), max_loss=0.1)
+    assert [layer.name for layer in result.layers if not layer.is_int8] == ["c22"]
+    assert sum(layer.harm is not None for layer in result.layers) <= 8
+
+
 @pytest.mark.parametrize("opset", [9, 17])
 def test_layers_with_no_names_are_spared_one_by_one_and_again_by_the_flags(opset, tmp_path):
     model, paths = residual(outlier=300, opset=opset), [tmp_path / name for name in "ab"]

@@ -110,12 +110,14 @@ class Judge:
         self._measures = list(self._choose_measures())
         if not self._measures:
             raise InputError("--judge ignores every output, so nothing is left to judge int8 by.")
+        counts = [sum(m.count(e, e).confident for m in self._measures) for e in self._expected]
+        self._order = sorted(range(len(counts)), key=lambda index: -counts[index])
 
     def losses(self, run: Callable[[Feeds], Outputs], count: int | None = None) -> tuple[Loss, ...]:
-        """On the first `count` sets, or on all."""
+        """On the `count` sets with the most confident answers, or on all."""
         tallies = [Tally()] * len(self._measures)
-        for feeds, expected in zip(self.sets[:count], self._expected, strict=False):
-            actual = run(feeds)
+        for index in self._order[:count]:
+            expected, actual = self._expected[index], run(self.sets[index])
             tallies = [
                 t + m.count(expected, actual) for t, m in zip(tallies, self._measures, strict=True)
             ]

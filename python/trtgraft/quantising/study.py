@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import logging
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +31,10 @@ from trtgraft.quantising.samples import Samples
 
 _log = logging.getLogger("trtgraft.build")
 
-_SAMPLES_FOR_RANKING = 4
+# Layers are ranked on so many samples, or on fewer if they take more multiply-adds than this.
+_SAMPLES_FOR_RANKING, _WORK_FOR_RANKING = 4, 3e10
+# More layers than this are first tried in runs of neighbours.
+_MOST_TRIED_ALONE, _RUN = 32, 4
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Study:
         self._work = {label(n): work(self._graph, n) for n in weighted_layers(self._graph)}
         self._types = {label(node): node.op for node in weighted_layers(self._graph)}
         self._losses: dict[tuple[str, ...], tuple[Loss, ...]] = {}
-        self._harms: dict[str, float] = {}
+        self._harms: dict[tuple[str, ...], float] = {}
         held_out = self._shown("Running the float model", samples.read(samples.held_out))
         self.judge = Judge(model_as_meant(model, self.options), held_out, self.options)
         if chosen := self.chosen():
@@ -120,27 +124,19 @@ class Study:
 
         if not at_least and holds(()):
             return ()
-        harms = self.harms(self.chosen(no_int8))
-        ranked = sorted(harms, key=lambda name: -harms[name])
+        ranked = self._ranked(self.chosen(no_int8))
         first = min(max(at_least, 1), len(ranked))
         if not holds(ranked[:first]):
             first = bisect.bisect(range(len(ranked)), False, first, key=lambda n: holds(ranked[:n]))
         return tuple(ranked[:first])
 
     def harms(self, names: Sequence[str]) -> dict[str, float]:
-        batch = max(len(array) if array.ndim else 1 for array in self.judge.sets[0].values())
-        count, every = -(-_SAMPLES_FOR_RANKING // max(batch, 1)), self.chosen()
-        for index, name in enumerate(names):
-            if name not in self._harms:
-                self._progress("Measuring each layer's harm", index / len(names))
-                alone = self._simulate([other for other in every if other != name], count)
-                self._harms[name] = max(loss.tally.error for loss in alone)
-        return {name: self._harms[name] for name in names}
+        return dict(zip(names, self._harms_of([(name,) for name in names]), strict=True))
 
     def result(self, no_int8: Sequence[str], losses: Sequence[Loss]) -> Quantisation:
         chosen, total = self.chosen(no_int8), max(sum(self._work.values()), 1)
         layers = (
-            Layer(n, self._types[n], self._work[n] / total, n in chosen, self._harms.get(n))
+            Layer(n, self._types[n], self._work[n] / total, n in chosen, self._harms.get((n,)))
             for n in self.chosen()
         )
         few = (
@@ -150,6 +146,29 @@ class Study:
             if loss.is_too_few_for(self.options.max_loss)
         )
         return Quantisation(tuple(layers), tuple(losses), (*self.notes, *few))
+
+    def _ranked(self, names: Sequence[str]) -> list[str]:
+        """The most harmful first. Only the layers of the worst runs are tried alone."""
+        size = _RUN if len(names) > _MOST_TRIED_ALONE else 1
+        runs = [tuple(names[start : start + size]) for start in range(0, len(names), size)]
+        found = sorted(zip(self._harms_of(runs), runs, strict=True), reverse=True)
+        # Errors add up by their squares.
+        harms = {name: harm / math.sqrt(len(run)) for harm, run in found for name in run}
+        harms |= self.harms([name for _, run in found[: len(found) // _RUN] for name in run])
+        return sorted(names, key=lambda name: -harms[name])
+
+    def _harms_of(self, runs: Sequence[tuple[str, ...]]) -> list[float]:
+        """The outputs' error with each run alone in int8."""
+        batch = max(len(array) if array.ndim else 1 for array in self.judge.sets[0].values())
+        affordable = _WORK_FOR_RANKING / max(sum(self._work.values()), 1)
+        count = math.ceil(min(_SAMPLES_FOR_RANKING / max(batch, 1), affordable))
+        every = self.chosen()
+        for index, run in enumerate(runs):
+            if run not in self._harms:
+                self._progress("Measuring the layers' harm", index / len(runs))
+                alone = self._simulate([other for other in every if other not in run], count)
+                self._harms[run] = max(loss.tally.error for loss in alone)
+        return [self._harms[run] for run in runs]
 
     def _restored(self) -> Graph:
         options = replace(self.options, ranges={})
