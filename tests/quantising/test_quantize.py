@@ -14,6 +14,9 @@ from tests.models.pretrained import IMAGENET, pretrained
 from tests.quantising.models import Network, crops, residual, samples, write_crops
 from tests.support.cli import run_cli
 from tests.support.onnx_models import make_model, op_types, run_onnxruntime
+from trtgraft.building.options import BuildOptions
+from trtgraft.inputs import resolve_inputs
+from trtgraft.serving.engine_cache import cache_key
 
 GUIDE = Path(__file__).parents[2] / "docs" / "int8.md"
 
@@ -62,6 +65,18 @@ def test_the_whole_folder_calibrates_but_for_what_is_held_out(tmp_path):
     scale = next(each for each in graph.initializer if each.name == first.input[1])
     assert 20 < 127 * onnx.numpy_helper.to_array(scale) < 60
     assert graph.input[0] == model.graph.input[0]
+
+
+def test_the_servers_cache_follows_every_file_that_may_calibrate(tmp_path):
+    def key():
+        given = resolve_inputs(residual(), BuildOptions(precision="int8"), tmp_path)
+        return cache_key(residual(), given.options, "a machine", given.files)
+
+    for index, feeds in enumerate(samples(20)):
+        np.savez(tmp_path / f"{index:02}.npz", **feeds)
+    before = key()
+    np.savez(tmp_path / "19.npz", **samples(1)[0])
+    assert key() != before
 
 
 def test_the_folders_of_two_inputs_pair_up(tmp_path):

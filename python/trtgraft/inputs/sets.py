@@ -43,7 +43,7 @@ _CORNERS = {"opt shapes": 1, "smallest shapes": 0, "largest shapes": 2}
 class Inputs:
     """Feeds by the name of their set. `options` has a profile that admits them all.
 
-    `notes` say what was assumed, and `files` were read.
+    `notes` say what was assumed, and `files` were read, or for int8 may be.
     """
 
     sets: Mapping[str, Feeds]
@@ -76,7 +76,7 @@ def resolve_inputs(
     """
     specs, values, ended = _specs(model, options, inputs is None)
     colours = Colours(options.mean, options.std, options.bgr)
-    reading = _Reading(specs, colours)
+    reading = _Reading(specs, colours, options.precision == "int8")
     for item in _items(inputs):
         reading.add(item)
     given = [*reading.whole, *reading.fitted_sets(values, fill)]
@@ -199,12 +199,12 @@ def _admitting(options: BuildOptions, profiles: list[dict[str, Shape]]) -> Build
 class _Reading:
     """Sorts what was given into whole sets, samples for a named input, and other samples."""
 
-    def __init__(self, specs: Sequence[TensorSpec], colours: Colours) -> None:
+    def __init__(self, specs: Sequence[TensorSpec], colours: Colours, is_int8: bool) -> None:
         self.whole: list[tuple[str, Mapping[str, Any]]] = []
         self.notes: list[str] = []
         self.files: list[Path] = []
         self.fitters = {spec.name: Fitter(spec, colours) for spec in specs}
-        self._specs, self._colours = specs, colours
+        self._specs, self._colours, self._is_int8 = specs, colours, is_int8
         self._named: dict[str, list[tuple[str, Sample]]] = {}
         self._unnamed: list[tuple[Path, Sample]] = []
 
@@ -261,6 +261,7 @@ class _Reading:
             self.notes.append(
                 f"Of {len(files)} files in {path}, the first {_FILES_PER_FOLDER} are used."
             )
+        self.files += files[_FILES_PER_FOLDER:] if self._is_int8 else []
         return files[:_FILES_PER_FOLDER]
 
     def _assigned(self) -> dict[str, list[tuple[str, Sample]]]:
