@@ -116,7 +116,8 @@ def run(
 def rewrite(
     model: onnx.ModelProto, target: Target, profile: Profile | None, until: Stage
 ) -> tuple[Graph, Report]:
-    profile = frame.with_fixed_pictures(model, target.options, profile or {})
+    if target.options.frame:
+        profile = frame.with_fixed_pictures(model, target.options, profile or {})
     # A model with new ends alone is what the reference runs, so it shares no fault in folding.
     graph = import_graph(model, fold=until > Stage.ENDS, profile=profile)
     graph.capability = target.capability

@@ -1,9 +1,11 @@
 import functools
 import importlib.util
+import os
 import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 _CAN_RUN = """
 import sys, trtgraft.tensorrt
@@ -40,7 +42,15 @@ def pytest_runtest_setup(item):
             pytest.skip(reason)
 
 
+@pytest.fixture(autouse=True)
+def pillows_own_open(monkeypatch, pillows=Image.open):
+    """Importing Ultralytics replaces it."""
+    monkeypatch.setattr(Image, "open", pillows)
+
+
 def pytest_configure():
+    # Ultralytics would otherwise report its use, and install packages.
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false")
     if importlib.util.find_spec("hypothesis"):
         from hypothesis import HealthCheck, settings
 

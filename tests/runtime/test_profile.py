@@ -93,7 +93,7 @@ def test_the_shape_of_an_integer_list_gives_its_values():
         ({"opt_shapes": {"a": (1, 3, 2**31)}}, "impossible extent"),
         ({"min_shapes": {"a": (2, 3, 4)}, "max_shapes": {"a": (1, 3, 4)}}, "min <= opt <= max"),
         ({"opt_shapes": (1, 3, 4)}, "maps input names to shapes"),
-        ({"precision": "int8"}, "precision must be one of"),
+        ({"precision": "fp8"}, "precision must be one of"),
         ({"keep": "resize"}, "list of names"),
     ],
 )

@@ -106,7 +106,7 @@ def _channel_axis(name: str, shape: tuple[Dimension, ...]) -> int:
 def with_fixed_pictures(model: onnx.ModelProto, options: Options, profile: Profile) -> Profile:
     """Frames of any size are fitted to one, so the network behind them is static but for N."""
     requests, fixed = _requests(model, options), dict(profile)
-    if any(node.op_type == FRAME for node in model.graph.node) and requests:
+    if any(node.op_type == FRAME for node in model.graph.node):
         raise ModelError("the model takes frames already: leave out --frame")
     for value in (each for each in fed_inputs(model.graph) if each.name in requests):
         name = value.name
