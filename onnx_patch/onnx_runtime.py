@@ -71,6 +71,8 @@ def open_onnxruntime(
     # Fused into integer kernels, Q and DQ nodes round otherwise, and on some CPUs saturate.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.enable_cpu_mem_arena = False
+    # The file's order. By default it computes all the terms of a long chain before it joins any.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     with _shapes_hidden(model.graph), serialised(model) as source:
         return onnxruntime.InferenceSession(
             source, options, providers=["CPUExecutionProvider"], enable_fallback=0
