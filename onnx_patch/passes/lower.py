@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from onnx_patch.catalogue import LOWERINGS
 from onnx_patch.errors import ModelError, Refusal
@@ -40,6 +40,7 @@ def lower_graph(
     *,
     partly: bool = False,
     in_main: bool = True,
+    spared: Collection[str] = (),
 ) -> list[Entry]:
     """With `partly`, a node that has no standard form becomes a plugin node, and is no error."""
     entries = rewrite_third_party(graph, release)
@@ -51,7 +52,7 @@ def lower_graph(
         work = _find_work(graph, for_tensorrt, release, in_main)
     for node, _ in work:
         graph.work_at(node)
-        if not node.removed and (plugin := normalise(graph, node)):
+        if not node.removed and node.op not in spared and (plugin := normalise(graph, node)):
             try:
                 _lower_node(node, PluginCall(graph, plugin, for_tensorrt, node.scope is graph.main))
             except ModelError:

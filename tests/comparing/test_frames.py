@@ -3,12 +3,16 @@
 import numpy as np
 import pytest
 
+import onnx_patch
+import trtgraft
 from tests.comparing.support import Bench, changed
 from tests.engines.models import on_cpu
-from tests.support.frame_models import JOBS, scene
+from tests.support.frame_models import JOBS, detector, passing, scene
+from tests.support.onnx_models import run_onnxruntime
 from trtgraft.building.options import BuildOptions
 from trtgraft.comparing.comparison import model_as_meant
-from trtgraft.comparing.kinds import pixels
+from trtgraft.comparing.reference import Reference
+from trtgraft.inputs.sizes import within_limits
 
 
 def rounded(job):
@@ -49,7 +53,24 @@ def test_only_filled_places_have_masks():
     assert outcomes == ["passed", "passed", "failed"]
 
 
-def test_the_cpu_path_does_not_vouch_for_its_own_masks(monkeypatch):
-    bench, answer = rounded("segment")
-    monkeypatch.setattr(pixels, "call", lambda *_: [bench.right["det_masks"] * 0])
-    assert bench(**answer | {"det_masks": answer["det_masks"] * 0}) == "failed"
+@pytest.mark.parametrize("size", [(150, 100), (33, 170), (1, 1)], ids=str)
+def test_the_references_masks_are_those_of_the_standard_nodes(size):
+    model = model_as_meant(detector("segment", 2), BuildOptions(frame="bgr:320x180", nms="auto"))
+    feeds = {"frame": np.stack([scene(*size, seed) for seed in range(2)])}
+    expectation = Reference(model).expect(feeds)
+    assert "(GraftFrameMasks) in NumPy" in expectation.notes[-1]
+    standard = run_onnxruntime(onnx_patch.lower(model), feeds)[-1]
+    assert standard.any() or size == (1, 1)
+    np.testing.assert_array_equal(expectation.outputs["det_masks"], standard)
+
+
+def test_a_huge_frame_is_beyond_the_limits():
+    model = model_as_meant(passing(), BuildOptions(frame="bgr:16384x16384"))
+    shapes = within_limits(model, {"frame": (1, 1, 1, 3)}, {"frame": (1, 16384, 16384, 3)})
+    assert 4000 < shapes["frame"][1] < 9000
+
+
+def test_the_cpu_path_says_what_it_cannot_show_of_fp16():
+    for precision in ("fp32", "fp16"):
+        result = trtgraft.compare(detector(), device="cpu", precision=precision)
+        assert any("overflow" in note for note in result.notes) == (precision == "fp16")

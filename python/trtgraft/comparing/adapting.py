@@ -16,6 +16,7 @@ from onnx_patch.catalogue import import_graph
 from onnx_patch.graph.exporting import export_model
 from onnx_patch.graph.protos import all_nodes, attributes, is_plugin, opset
 from onnx_patch.onnx_runtime import clamp_versions
+from onnx_patch.ops.answers.spec import MASKS
 from onnx_patch.passes.lower import lower_graph
 from onnx_patch.passes.workarounds import rewrite_operator
 from trtgraft.comparing.parts import needs_numpy
@@ -54,9 +55,9 @@ def adaptations(model: onnx.ModelProto) -> Iterator[Adaptation]:
         rewrite_operator(graph, "MaxPool")
     if "Col2Im" in hidden:
         rewrite_operator(graph, "Col2Im")
-    lower_graph(graph, for_tensorrt=False, partly=True)
+    lower_graph(graph, for_tensorrt=False, partly=True, spared=[MASKS])
     lowered = export_model(graph)
-    if ours := [node for node in all_nodes(lowered.graph) if is_plugin(node)]:
+    if ours := [n for n in all_nodes(lowered.graph) if is_plugin(n) and not needs_numpy(n)]:
         note = (
             f"No standard operator computes {_named(ours)}. There the reference is trtgraft's own "
             "CPU path, so it shares any fault in that operator's meaning."

@@ -9,15 +9,19 @@ import onnx
 from onnx import helper, inliner, numpy_helper
 
 from onnx_patch.graph.protos import STANDARD_DOMAINS, attributes, opset
+from onnx_patch.ops.answers.spec import MASKS
 from onnx_patch.ops.dft.rules import AXIS_INPUT_OPSET
 from trtgraft.comparing.checks import Array
+from trtgraft.comparing.masks import packed_masks
 from trtgraft.runtime.interpreter import Program, free_names
 
 _Step = Callable[[Mapping[str, Array]], Sequence[Array]]
 
 
 def needs_numpy(node: onnx.NodeProto) -> bool:
-    """ONNX Runtime runs these, and returns wrong values."""
+    """ONNX Runtime returns wrong values for these, or takes gigabytes."""
+    if node.op_type == MASKS:
+        return True
     if node.domain not in STANDARD_DOMAINS or node.op_type not in ("Col2Im", "DFT"):
         return False
     settings = attributes(node)
@@ -68,6 +72,8 @@ class Part:
 
 
 def _numpy(version: int, node: onnx.NodeProto, values: Mapping[str, Array]) -> list[Array]:
+    if node.op_type == MASKS:
+        return [packed_masks(*(values[name] for name in node.input[:-1]))]
     if node.op_type == "Col2Im":
         from onnx.reference import ReferenceEvaluator
 

@@ -14,6 +14,7 @@ from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import Node, Tensor
 from onnx_patch.graph.profile import Profile
 from onnx_patch.graph.work import multiply_adds
+from onnx_patch.ops.frame.spec import FRAME
 from trtgraft.building.profile import Shape, format_shapes
 from trtgraft.errors import InputError
 
@@ -25,6 +26,8 @@ _MOST_BYTES = 4 << 30
 LIMITS = f"{_MOST_MULTIPLY_ADDS:.0e} multiply-adds and {_MOST_BYTES >> 30} GiB of tensors"
 # Judging an output takes its errors, their allowances and a few arrays more.
 _COPIES_OF_AN_OUTPUT = 8
+# The reference resizes a frame in a few copies of 32 and 64 bits.
+_BYTES_PER_PIXEL = 60
 _SHARES_OF_THE_RANGE = (1, 3 / 4, 1 / 2, 1 / 4, 1 / 8, 1 / 32, 0)
 # Strides of pyramids, patches of 14 pixels, and windows of 7 at a stride of 32.
 _MULTIPLES = (2, 4, 8, 14, 16, 32, 64, 128, 224, 256)
@@ -125,7 +128,8 @@ def _peak_bytes(graph: Graph) -> int:
     for node in graph.main.nodes:
         alive.update((tensor.name, _bytes(tensor)) for tensor in node.outputs)
         total += sum(map(_bytes, node.outputs))
-        peak = max(peak, total)
+        frame = node.inputs[1].shape[:3] if node.op == FRAME else (0,)
+        peak = max(peak, total + (_BYTES_PER_PIXEL * math.prod(frame) if is_static(frame) else 0))
         total -= sum(alive.pop(t.name, 0) for t in node.inputs if last[t.name] is node)
     return peak + _COPIES_OF_AN_OUTPUT * sum(map(_bytes, graph.main.outputs))
 

@@ -122,6 +122,12 @@ class Search:
             found = replace(found, notes=self.inputs.notes)
         else:
             found = self.expectations.judge(session, self.tolerance, subject)
+        if session.device == "cpu" and (floats := self.options.floats) != "fp32":
+            note = (
+                f"The CPU path computes much of {floats} in float32, so it can miss an engine's "
+                "overflow or rounding."
+            )
+            found = replace(found, notes=(*found.notes, note))
         return replace(found, entries=report.entries, unmatched=report.unmatched)
 
     def attempt(self, repairs: Sequence[Change], choices: Sequence[Change] = ()) -> Candidate:

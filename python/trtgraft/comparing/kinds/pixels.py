@@ -10,9 +10,9 @@ import onnx
 from onnx_patch.ops.answers.spec import LABELS, MASKS, WORD_BITS
 from trtgraft.comparing.checks import Array, Check, as_real, excess_of, rms, unjudged
 from trtgraft.comparing.kinds.kind import Answers
+from trtgraft.comparing.masks import mask_sums, packed_masks, taps
 from trtgraft.comparing.parts import Part
 from trtgraft.comparing.tolerances import typical_magnitude
-from trtgraft.ops._call import call
 
 # Of more differing elements than this, an even sample is weighed.
 _MOST_WEIGHED = 1 << 17
@@ -42,13 +42,8 @@ class Pixels:
         for name in self.nodes.keys() & answers.names & answers.actual.keys():
             is_masks = self.nodes[name].op_type == MASKS
             given = self._with_all_places(name, answers) if is_masks else answers
-            if not given.comparable(name):
-                continue
-            checks[name] = self._check(name, given)
-            # Masks are judged with the plugin's CPU path, which must not vouch for its own faults.
-            if is_masks and checks[name]:
-                own = self._check(name, replace(answers, actual=answers.reference))
-                checks[name] = checks[name] if own else own
+            if given.comparable(name):
+                checks[name] = self._check(name, given)
         return checks
 
     def _with_all_places(self, name: str, answers: Answers) -> Answers:
@@ -103,15 +98,12 @@ def _labels(operands: list[Array], expected: Array, actual: Array) -> tuple[int,
 def _masks(operands: list[Array], actual: Array) -> tuple[int, Array, Array]:
     prototypes, weights, boxes, indices, placement = (each.astype(np.float32) for each in operands)
     indices = indices.astype(np.int32)
-    size = np.empty((0, *placement[2, ::-1].astype(int)), np.float32)
-    (expected,) = call(MASKS, [prototypes, weights, boxes, indices, placement, size], {})
+    expected = packed_masks(prototypes, weights, boxes, indices, placement)
     count, at = _differing(expected, actual)
     word, bit = np.nonzero((expected[at] ^ actual[at])[:, None] >> np.arange(WORD_BITS) & 1)
     image, place, y, x = *(axis[word] for axis in at[:3]), at[3][word] * WORD_BITS + bit
 
-    filled = (indices >= 0) & (indices < weights.shape[2])
-    picked = np.take_along_axis(weights, np.where(filled, indices, 0)[:, None], 2)
-    sums = np.einsum("nck,nchw->nkhw", picked, prototypes, optimize=True)
+    sums, filled = mask_sums(prototypes, weights, indices)
     left, top, right, bottom = boxes[image, place].T
     inside = filled[image, place] & (left <= x) & (x < right) & (top <= y) & (y < bottom)
     gaps = np.where(inside, np.abs(_blend(sums, placement, image, place, y, x)), math.inf)
@@ -120,14 +112,5 @@ def _masks(operands: list[Array], actual: Array) -> tuple[int, Array, Array]:
 
 def _blend(maps: Array, placement: Array, image: Array, plane: Array, y: Array, x: Array) -> Array:
     """The values of `maps`, [N, C, h, w], at some pixels of the frame."""
-
-    def taps(pixels: Array, axis: int) -> list[tuple[Array, Array]]:
-        (lead, resized, source, size), cells = placement[:, axis], maps.shape[3 - axis]
-        start, span = lead * cells / size, resized * cells / size
-        first, last = max(math.floor(start), 0), min(math.ceil(start + span), cells) - 1
-        position = np.clip((pixels + 0.5) * span / source + start - 0.5, first, last)
-        low = position.astype(int)
-        return [(low, 1 - position + low), (np.minimum(low + 1, last), position - low)]
-
-    terms = [maps[image, plane, i, j] * a * b for i, a in taps(y, 1) for j, b in taps(x, 0)]
-    return np.asarray(sum(terms))
+    down, across = taps(placement, 1, maps.shape[2], y), taps(placement, 0, maps.shape[3], x)
+    return np.asarray(sum(maps[image, plane, i, j] * a * b for i, a in down for j, b in across))
