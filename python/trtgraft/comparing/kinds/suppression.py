@@ -17,7 +17,7 @@ CLASS, INDEX, SCORE = range(3)
 # Scores and overlaps tie within this many of the root mean square errors that are allowed.
 _TIE = 3
 # The multiples of a tie that are tried. Those beyond 1 measure how wrong an answer is.
-_DOUBTS = (0, 1 / 16, 1 / 4, 1, 2, 4, 8, 16, 64, 256, 4096)
+_DOUBTS = (0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1, 2, 4, 8, 16, 64, 256, 4096)
 
 
 class Candidates:
