@@ -116,6 +116,7 @@ def run(
 def rewrite(
     model: onnx.ModelProto, target: Target, profile: Profile | None, until: Stage
 ) -> tuple[Graph, Report]:
+    frame.refuse_second_frames(model, target.options)
     if target.options.frame:
         profile = frame.with_fixed_pictures(model, target.options, profile or {})
     # A model with new ends alone is what the reference runs, so it shares no fault in folding.

@@ -129,3 +129,14 @@ def test_the_sample_reads_a_video(folder, capsys, device):
     video.watch(argparse.Namespace(engine=engine, video=path, device=device))
     (line,) = capsys.readouterr().out.splitlines()
     assert line.startswith(f"1 {NAMES[1]} 0.7") and line.endswith("192.0 64.0 256.0 128.0")
+
+
+@pytest.mark.parametrize("output", ["found.npz", "found"])
+def test_a_patched_files_colours_cannot_be_given_again(folder, photos, output):
+    path = folder / "framed.onnx"
+    assert run_cli("patch", saved(finder(), folder), f"--frame={FRAME}", "-o", path).status == 0
+    inputs = photos if output == "found" else photos / "a both.png"
+    outcome = run_cli(
+        "run", path, "--device=cpu", "--bgr", "--inputs", inputs, "-o", folder / output
+    )
+    assert outcome.status == 2 and "takes frames already" in outcome.stderr

@@ -215,3 +215,11 @@ def test_metadata_that_cannot_be_read_is_ignored():
 def test_refusals(model, options, message):
     with pytest.raises(onnx_patch.ModelError, match=message):
         ended(model, **options)
+
+
+@pytest.mark.parametrize("colours", [{"mean": 0.5}, {"std": 2}, {"bgr": True}], ids=str)
+def test_a_file_that_takes_frames_has_its_colours_built_in(colours):
+    model = ended(passing()).model
+    for file in (model, onnx_patch.lower(model)):
+        with pytest.raises(onnx_patch.ModelError, match="takes frames already"):
+            on_cpu(file, {"frame": scene(8, 8)[None]}, **colours)

@@ -120,7 +120,7 @@ def replace_outputs(graph: Graph, old: Sequence[Tensor], new: Mapping[str, Expre
 
 def enlarge_maps(graph: Graph, target: Target) -> Iterator[Entry]:
     frames = Frame.all_of(graph) if target.options.frame else []
-    stored = job_of(graph).get("frames", {})
+    stored = job_of(graph.metadata).get("frames", {})
     asking = [each for each in frames if stored[each.input.name].get("maps", "none") != "none"]
     if not asking:
         if frames and target.options.nms is None:

@@ -21,7 +21,7 @@ from onnx_patch.graph.messages import tensor_type
 from onnx_patch.graph.profile import Profile
 from onnx_patch.graph.protos import Dimension, declared_shape, fed_inputs
 from onnx_patch.ops.frame.spec import CHOICES, FILL, FRAME, MAX_SIDE
-from onnx_patch.passes.ends.metadata import Metadata, record
+from onnx_patch.passes.ends.metadata import Metadata, job_of, record
 from onnx_patch.passes.ends.settings import Setting, read_setting
 from onnx_patch.plugin.form import Plugin
 from onnx_patch.plugin.nodes import add_results
@@ -103,11 +103,15 @@ def _channel_axis(name: str, shape: tuple[Dimension, ...]) -> int:
     )
 
 
+def refuse_second_frames(model: onnx.ModelProto, options: Options) -> None:
+    is_asked = options.frame or options.bgr or options.mean is not None or options.std is not None
+    if is_asked and "frames" in job_of({e.key: e.value for e in model.metadata_props}):
+        raise ModelError("the model takes frames already: leave out --frame, --mean, --std, --bgr")
+
+
 def with_fixed_pictures(model: onnx.ModelProto, options: Options, profile: Profile) -> Profile:
     """Frames of any size are fitted to one, so the network behind them is static but for N."""
     requests, fixed = _requests(model, options), dict(profile)
-    if any(node.op_type == FRAME for node in model.graph.node):
-        raise ModelError("the model takes frames already: leave out --frame")
     for value in (each for each in fed_inputs(model.graph) if each.name in requests):
         name = value.name
         if name in profile:

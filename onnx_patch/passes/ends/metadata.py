@@ -57,9 +57,9 @@ def _pair(texts: Mapping[str, str], key: str) -> tuple[int, ...]:
     return tuple(values) if [type(v) is int and v > 0 for v in values] == [True, True] else ()
 
 
-def job_of(graph: Graph) -> dict[str, Any]:
+def job_of(metadata: Mapping[str, str]) -> dict[str, Any]:
     try:
-        value = json.loads(graph.metadata.get(JOB_KEY, ""))
+        value = json.loads(metadata.get(JOB_KEY, ""))
     except (RecursionError, ValueError):
         return {}
     return value if isinstance(value, dict) else {}
@@ -67,6 +67,7 @@ def job_of(graph: Graph) -> dict[str, Any]:
 
 def record(graph: Graph, **fields: Any) -> None:
     """An engine keeps no metadata, so the first frame's plugin holds a copy."""
-    text = graph.metadata[JOB_KEY] = json.dumps(job_of(graph) | fields, separators=(",", ":"))
+    job = job_of(graph.metadata) | fields
+    text = graph.metadata[JOB_KEY] = json.dumps(job, separators=(",", ":"))
     if node := next((n for n in graph.main.nodes if n.op == FRAME and not n.removed), None):
         node.attrs["job"] = f"{JOB_KEY}:{text}"

@@ -64,7 +64,10 @@ def run(
 def _once(
     open_session: "Opener", model: Path, inputs: list[str], output: Path, options: dict[str, Any]
 ) -> list[str]:
+    import onnx
+
     import onnx_patch
+    from trtgraft.building.job import job_of_model
     from trtgraft.building.options import BuildOptions
     from trtgraft.building.profile import format_shape
     from trtgraft.inputs import resolve_inputs
@@ -81,7 +84,8 @@ def _once(
         )
     check_destination(output, model, *given.files)
     # The feeds have been through --mean and --std already, unless the engine is to do that.
-    colours = {} if given.options.frame else {"mean": None, "std": None, "bgr": False}
+    has_frames = isinstance(source, onnx.ModelProto) and job_of_model(source).frames
+    colours = {} if given.options.frame or has_frames else {"mean": None, "std": None, "bgr": False}
     session = engine or open_session(
         source, vars(given.options) | colours | {"inputs": given.usual}
     )
