@@ -1,5 +1,7 @@
 """Pictures, arrays and folders become feeds, or are refused with the cause."""
 
+import io
+
 import numpy as np
 import pytest
 from onnx.helper import make_node
@@ -12,6 +14,7 @@ from tests.support.onnx_models import make_model, noise
 from trtgraft import InputError
 from trtgraft.building.options import BuildOptions
 from trtgraft.inputs import resolve_inputs
+from trtgraft.inputs.files import read_picture
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -196,6 +199,12 @@ def test_strays_in_a_folder_are_passed_over(tmp_path):
     (tmp_path / "album.jpg").mkdir()
     (tmp_path / "photo.png").write_bytes(pictures.encoded(pictures.pixels(8, 8)))
     assert list(resolve(model, tmp_path).sets) == ["photo.png"]
+
+
+def test_a_colour_ppm_is_read_only_up_to_8_bits():
+    assert read_picture(io.BytesIO(b"P6 1 1 100 ddd"), "it").getpixel((0, 0)) == (255, 255, 255)
+    with pytest.raises(InputError, match=r"more than 8 bits to a channel\.$"):
+        read_picture(io.BytesIO(b"P6 1 1 65535 " + bytes([0, 200] * 3)), "it")
 
 
 def test_a_colour_png_of_16_bits_is_refused(tmp_path):

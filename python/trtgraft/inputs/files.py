@@ -59,7 +59,7 @@ def read_sample(path: Path) -> Sample:
     with path.open("rb") as stream:
         if path.suffix.lower() == ".npy":
             return _read_array(stream, f"Cannot read {path}")
-        return read_picture(stream, str(path))
+        return read_picture(stream, str(path), arrays=True)
 
 
 def read_picture(
@@ -67,21 +67,36 @@ def read_picture(
     label: str,
     formats: Sequence[str] | None = None,
     admit: Callable[[int, int], None] = lambda width, height: None,
+    *,
+    arrays: bool = False,
 ) -> Image.Image:
-    """The picture, upright. `admit` may refuse its size before any pixel is decoded."""
+    """The picture, upright. `admit` may refuse its size before any pixel is decoded.
+
+    With `arrays` the caller takes those too, which an error then suggests.
+    """
     try:
         picture = Image.open(stream, formats=None if formats is None else list(formats))
         admit(*picture.size)
-        if picture.mode[0] in "IF" or any(_DEEP.search(str(tile[3])) for tile in picture.tile):
-            raise InputError(f"{label} has more than 8 bits to a channel. Give it as an .npy file.")
+        if picture.mode[0] in "IF" or any(map(_is_deep, picture.tile)):
+            advice = " Give it as an .npy file." if arrays else ""
+            raise InputError(f"{label} has more than 8 bits to a channel.{advice}")
         return ImageOps.exif_transpose(picture)
     except UnidentifiedImageError:
-        kinds = f"a {' or '.join(formats)}" if formats else "an .npz file, an .npy file or a"
-        raise InputError(f"{label} is not {kinds} picture.") from None
+        others = "an .npz file, an .npy file or " if arrays else ""
+        kinds = f"{' or '.join(formats)} " if formats else ""
+        raise InputError(f"{label} is not {others}a {kinds}picture.") from None
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Each decoder has its own errors for a damaged file.
         raise InputError(f"Cannot read the picture {label}: {error}") from error
+
+
+def _is_deep(tile: Any) -> bool:
+    decoder, _, _, settings = tile
+    # A PPM's settings end in its largest level.
+    if decoder.startswith("ppm") and isinstance(settings[-1], int):
+        return bool(settings[-1] > 255)
+    return bool(_DEEP.search(str(settings)))
 
 
 def _read_array(stream: IO[bytes], label: str) -> NDArray[Any]:
