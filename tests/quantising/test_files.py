@@ -147,6 +147,28 @@ def test_each_form_is_quantised_afresh(form, tmp_path):
     assert not patched.report.obstacles and "Round" not in op_types(patched.model)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_files_own_rounding_is_no_fault(form):
+    assert trtgraft.compare(
+        quantised(form), device="cpu", precision="fp16", inputs=samples()
+    ).passed
+
+
+def test_pairs_excuse_their_own_rounding_and_no_more(tmp_path):
+    trtgraft.quantize(residual(), path := tmp_path / "q.onnx", inputs=samples(), max_loss=0.05)
+    feeds, unrounded = samples(1)[0], onnx.load(path)
+    for node in unrounded.graph.node:
+        if node.name == "c":
+            node.input[0] = "joined_out"
+
+    def passes(model, factor=1):
+        answers = {"y": run_onnxruntime(model, feeds)[0] * np.float32(factor)}
+        return trtgraft.compare(path, inputs=feeds, answers=answers).passed
+
+    assert passes(unrounded) and passes(residual())
+    assert not passes(onnx.load(path), 1.1)
+
+
 @pytest.mark.rtx
 @pytest.mark.parametrize("form", FORMS[2:])
 def test_each_form_builds(form, tmp_path):

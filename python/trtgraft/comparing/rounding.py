@@ -25,6 +25,8 @@ _ROUNDINGS_PER_ROOT = 1 / 8
 _FEWEST_ROUNDINGS_IN_A_SUM = 4
 # ONNX Runtime and TensorRT compute a position in float32, so it is off by this share of the axis.
 _POSITION_ERROR = 2**-23
+# An engine may round a tensor to other levels, or not at all. This share of a step errs as much.
+_DITHER = 1 / 4
 
 _REALS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _SAMPLERS = ("GridSample", "Resize", "RoiAlign", "Upsample")
@@ -71,6 +73,8 @@ def with_rounding(
             elif not least and operand in weights and name in inexact:
                 factors = writer.factors(operand, step)
                 node.input[index] = writer.scale(operand, factors, reals[operand])
+        if node.op_type == "QuantizeLinear" and node.input[0] in reals.keys() - weights:
+            node.input[0] = writer.dithered(*node.input[:2], reals[node.input[0]])
         computes = is_layer or node.op_type in _ARITHMETIC or "Normalization" in node.op_type
         if name not in inexact or not (samples or (computes and error)):
             writer.graph.node.append(node)
@@ -123,6 +127,11 @@ class Writer:
         shift = self.add("Mul", longest, self.constant(_POSITION_ERROR))
         errors = self.add("Mul", self.uniform(like, -1.0, 1.0), shift)
         return self.add("Add", errors, self.factors(like, error))
+
+    def dithered(self, tensor: str, steps: str, kind: int) -> str:
+        step = self.add("ReduceMin", self.add("Cast", steps, to=TensorProto.FLOAT), keepdims=0)
+        errors = self.add("Mul", step, self.uniform(tensor, -_DITHER, _DITHER))
+        return self.add("Add", tensor, self.add("Cast", errors, to=kind))
 
     def rounded(self, tensor: str, step: float) -> str:
         """Veltkamp's splitting, which keeps the leading bits of a float32."""

@@ -1,7 +1,7 @@
 """How far a right answer may lie from the reference."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Tolerance:
     the root mean square of the errors must also stay within ``spread`` of that allowance.
     ``absolute``, when given, takes the place of the typical magnitude's term. ``rounding`` is
     the relative error of one operation, with which a model's amplification is measured.
+    Beyond ``unexplained`` of the root mean square's limit, that measurement must show like errors.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Tolerance:
     spread: float = 0.1
     absolute: float | None = None
     rounding: float = 0.0
+    unexplained: float = 1.0
 
     def allowance(self, expected: NDArray[Any], magnitude: float | NDArray[Any]) -> NDArray[Any]:
         floor = self.relative * magnitude if self.absolute is None else self.absolute
@@ -52,7 +54,7 @@ TOLERANCES = {
         Tolerance("tf32", 3e-2, rounding=2**-11),
         Tolerance("fp16", 1e-1, rounding=2**-11),
         Tolerance("bf16", 3e-1, rounding=2**-8),
-        Tolerance("quantised", 5e-1, rounding=2**-11),
+        Tolerance("quantised", 5e-1, rounding=2**-11, unexplained=0.2),
     )
 }
 
@@ -84,7 +86,8 @@ def choose_tolerance(model: onnx.ModelProto, precision: str, tf32: bool) -> Tole
         elif tf32 and sums_products(node):
             names.add("tf32")
     names |= {_TYPES[kind] for kind in types if kind in _TYPES}
-    return max((TOLERANCES[name] for name in names), key=lambda tolerance: tolerance.relative)
+    coarsest = max((TOLERANCES[name] for name in names), key=lambda tolerance: tolerance.relative)
+    return replace(coarsest, rounding=max(TOLERANCES[name].rounding for name in names))
 
 
 def typical_magnitude(values: NDArray[Any]) -> float:

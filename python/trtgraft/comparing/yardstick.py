@@ -53,6 +53,9 @@ class Yardstick:
         name = check.output
         if check and math.prod(check.shape) == 0:
             return replace(check, summary=f"{check.summary}, {_PROVES_LITTLE}")
+        if check and self._tolerance.unexplained < check.bulk <= 1 and self._is_unexplained(check):
+            summary = f"{check.summary}; that is more than its quantisation accounts for"
+            return replace(check, used=check.bulk / self._tolerance.unexplained, summary=summary)
         if check and check.worst and self._is_flat(name):
             summary = f"{check.summary}; a constant would pass too, {_PROVES_LITTLE}"
             return replace(check, summary=summary)
@@ -68,6 +71,10 @@ class Yardstick:
         if actual.shape != check.shape and not np.any(actual != actual):
             return _weigh_shape(check, actual.shape, (each.shape for each in self._samples(name)))
         return check
+
+    def _is_unexplained(self, check: Check) -> bool:
+        samples = self._samples(check.output)
+        return all(check.bulk > _BULK_MARGIN * each.bulk for each in samples) and not self._mishap
 
     def _is_avoidable(self, name: str) -> bool:
         """Whether an engine of this precision can pass, by keeping more of its steps in float32."""
