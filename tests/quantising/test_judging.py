@@ -7,7 +7,8 @@ from onnx.helper import make_node
 from tests.support.onnx_models import make_model, noise
 from trtgraft import InputError
 from trtgraft.building.options import BuildOptions
-from trtgraft.quantising.judging import Judge
+from trtgraft.quantising.detections import Found, of_detections
+from trtgraft.quantising.judging import Judge, Loss
 
 
 def losses(expected, changed, **options):
@@ -79,6 +80,9 @@ def detections(form, scores, order=(0, 1, 2)):
     best, classes = rows[:, 4:].max(1), rows[:, 4:].argmax(1).astype(np.int32)
     if form == "raw":
         return {"y": np.ascontiguousarray(rows.T[None])}
+    if form == "objectness":
+        likely = np.where(np.eye(3)[classes], 0.98, 0.01)
+        return {"y": np.column_stack([rows[:, :4], best, likely]).astype(np.float32)[None]}
     if form == "final":
         return {"y": np.column_stack([corners, best, classes]).astype(np.float32)[None]}
     if form == "queries":
@@ -88,12 +92,24 @@ def detections(form, scores, order=(0, 1, 2)):
     return found | {"num_dets": np.int32([[3]])}
 
 
-@pytest.mark.parametrize("form", ["raw", "final", "queries", "nms"])
+@pytest.mark.parametrize("form", ["raw", "objectness", "final", "queries", "nms"])
 def test_detections_count_with_their_scores_and_in_any_order(form):
     expected = detections(form, [0.85, 0.7, 0.3])
     assert losses(expected, detections(form, [0.8, 0.75, 0.1], (2, 0, 1))) == [("detections", 0)]
     assert losses(expected, detections(form, [0.45, 0.7, 0.3])) == [("detections", 0.5)]
     assert losses(expected, detections(form, [0.85, 0.7, 0.9])) == [("detections", 0.5)]
+
+
+def test_one_lost_detection_is_no_sign_of_a_miscompiled_engine():
+    def loss(*scores):
+        tally = of_detections(found(0.85, 0.7, 0.6), found(*scores), 0)
+        return Loss("y", (), "detections", tally)
+
+    def found(*scores):
+        return Found(np.float32([[0, 0, 9, 9]] * 3), np.float32(scores), np.arange(3))
+
+    assert not loss(0.85, 0.7, 0).is_beyond(loss(0.85, 0.7, 0.6))
+    assert loss(0, 0, 0).is_beyond(loss(0.85, 0.7, 0.6))
 
 
 def test_a_mask_that_changes_counts():

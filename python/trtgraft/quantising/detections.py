@@ -16,6 +16,7 @@ _CONFIDENT = 0.4
 _SCORE_MAY_MOVE = 0.15
 _LEAST_OVERLAP = 0.5
 _DETAILS_MAY_MOVE = 0.35
+_LIKELY = 0.05
 _MOST = 300
 _FEWEST_ROWS = 32
 _DETAILS = ("det_extras", "det_keypoints", "det_masks")
@@ -94,13 +95,17 @@ def _rows(name: str, example: Array) -> Reader | None:
         return None
     is_final = len(columns) > 5 and np.array_equal(columns[5], np.rint(columns[5]))
     end = next((i for i in range(5, len(columns)) if not _is_unit(columns[i])), len(columns))
+    # Behind a score of being an object at all, even the background has a likely class.
+    has_objectness = end > 5 and np.median(columns[5:end].max(0)) > max(
+        _LIKELY, 2 * np.median(columns[4])
+    )
 
     def read(outputs: Outputs) -> Iterator[Found]:
         for rows in outputs[name].transpose(axes):
             if is_final:
                 yield Found(rows[:, :4], rows[:, 4], rows[:, 5], (rows[:, 6:],))
             else:
-                scores = rows[:, 4:end]
+                scores = rows[:, 4:5] * rows[:, 5:end] if has_objectness else rows[:, 4:end]
                 yield Found(_corners(rows), scores.max(1), scores.argmax(1), (rows[:, end:],))
 
     return read

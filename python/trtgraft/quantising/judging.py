@@ -72,7 +72,11 @@ class Loss:
 
     def is_beyond(self, simulated: Loss) -> bool:
         """Whether an engine errs by more than quantisation accounts for."""
-        return self.tally.error > _TIMES_SIMULATED * simulated.tally.error + _ERROR_OF_FP16
+        allowed = _TIMES_SIMULATED * simulated.tally.error + _ERROR_OF_FP16
+        if self.kind == "detections":
+            # One that tips to another class or box counts with its whole score.
+            allowed += math.sqrt(1 / max(self.tally.confident, 1))
+        return self.tally.error > allowed
 
 
 def worst(losses: Iterable[Loss]) -> float:
