@@ -74,7 +74,7 @@ def with_rounding(
                 factors = writer.factors(operand, step)
                 node.input[index] = writer.scale(operand, factors, reals[operand])
         if node.op_type == "QuantizeLinear" and node.input[0] in reals.keys() - weights:
-            node.input[0] = writer.dithered(*node.input[:2], reals[node.input[0]])
+            node.input[0] = writer.dithered(node.input[0], node.input[1], reals[node.input[0]])
         computes = is_layer or node.op_type in _ARITHMETIC or "Normalization" in node.op_type
         if name not in inexact or not (samples or (computes and error)):
             writer.graph.node.append(node)
