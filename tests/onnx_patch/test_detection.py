@@ -97,6 +97,18 @@ def test_lowering_of_the_plugins_own_attributes(attributes):
     assert_close(on_cpu(model, feeds), run_lowered(model, feeds))
 
 
+@pytest.mark.parametrize("settings", [(5, 0.3), (5, 0.3, 0.1)])
+def test_the_lowering_compares_nothing_with_an_infinity(settings):
+    model, feeds = models.standard_nms(settings=settings)
+    feeds = feeds | {"scores": np.where(feeds["scores"] > 0.999, feeds["scores"], -np.inf)}
+    patched = patch_all(model)
+    assert_close(run_lowered(patched, feeds), run_onnxruntime(model, feeds))
+    graph = import_graph(onnx_patch.lower(patched))
+    tests = (node for node in graph.nodes() if node.is_op("Greater", "NonMaxSuppression"))
+    limits = [graph.constant(t) for node in tests for t in node.inputs if graph.is_constant(t)]
+    assert limits and all(np.isfinite(limit).all() for limit in limits)
+
+
 def test_each_spelling_has_its_own_strictness_and_padding():
     # The second box overlaps the first by exactly a half, and the third scores the threshold.
     boxes = np.float32([[[0, 0, 2, 2], [0, 0, 2, 1], [5, 5, 6, 6]]])

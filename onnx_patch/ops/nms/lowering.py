@@ -7,11 +7,16 @@ import math
 from onnx_patch.errors import ModelError
 from onnx_patch.graph.expressions import Expression, concat
 from onnx_patch.graph.ir import FLOAT32, INT32, INT64
-from onnx_patch.ops.nms.spec import NMS, ROTATED_FORMATS
+from onnx_patch.ops.nms.spec import LOWEST, NMS, ROTATED_FORMATS
 from onnx_patch.plugin.lowering import Lowering, PluginCall
 
 # The score of whatever is no candidate.
 _OUT = -math.inf
+
+
+def _threshold(call: PluginCall) -> float:
+    """What tells candidates from `_OUT`, which TensorRT 8.6 may make a finite number."""
+    return max(float(call.get("score_threshold")), LOWEST)
 
 
 def _top(scores: Expression, count: Expression, axis: int) -> list[Expression]:
@@ -33,7 +38,7 @@ def _only_best(scores: Expression, limit: int, axis: int) -> Expression:
 
 def _candidates(call: PluginCall, scores: Expression) -> Expression:
     classes = scores.ints(0).op("Range", scores.extent(2), 1)
-    scores = scores.only_where(scores > float(call.get("score_threshold")), _OUT)
+    scores = scores.only_where(scores > _threshold(call), _OUT)
     if (background := call.get("background_class")) >= 0:
         scores = scores.only_where(classes.op("Equal", background).op("Not"), _OUT)
     if call.get("best_class"):
@@ -73,7 +78,7 @@ def _survivors(
     else:
         rivals = ordered.op("Flatten", axis=2).unsqueeze(1)
         boxes = each_class.transpose(0, 2, 1, 3).reshape(batch * classes, count, 4)
-    thresholds = (call.get("iou_threshold"), call.get("score_threshold"))
+    thresholds = (call.get("iou_threshold"), _threshold(call))
     rows = boxes.op("NonMaxSuppression", rivals, most, *(boxes.constant([t]) for t in thresholds))
     nothing = scores.constant(_OUT).op("Expand", rivals.op("Shape"))
     kept = nothing.op("ScatterND", rows, rivals.op("GatherND", rows)).op(
@@ -102,7 +107,7 @@ def nms(call: PluginCall) -> list[Expression]:
 
     spare = scores.constant(_OUT).op("Expand", scores.vector([batch, most]))
     best, numbers = _top(concat([kept.op("Flatten"), spare], 1), most, 1)
-    found = best > _OUT
+    found = best > _threshold(call)
     numbers = numbers.only_where(found)
     indices = numbers / classes
     labels = numbers - indices * classes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from onnx_patch.errors import ModelError
 from onnx_patch.graph.dims import differ, is_static
 from onnx_patch.graph.ir import INT32
@@ -12,6 +14,7 @@ from onnx_patch.plugin.spec import FLAG, Choice, Integer, Number, Port, Role, Sp
 
 NMS = "GraftNms"
 ROTATED_FORMATS = ("rotated", "gaussian")
+LOWEST = float(np.finfo(np.float32).min)
 _MAX_DETECTIONS = Integer(100)
 
 

@@ -16,7 +16,7 @@ from onnx_patch.graph.dims import opaque
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression, concat
 from onnx_patch.graph.ir import INT32, INT64, Node, Tensor
-from onnx_patch.ops.nms.spec import NMS
+from onnx_patch.ops.nms.spec import LOWEST, NMS
 from onnx_patch.plugin import checks
 from onnx_patch.plugin.checks import Output
 from onnx_patch.plugin.form import Plugin, derived
@@ -57,7 +57,7 @@ def _read(graph: Graph, node: Node) -> Plugin | None:
 
     def flat_scores(value: Expression) -> Expression:
         # With no threshold, even a score of minus infinity takes part.
-        value = value if node.input(4) else value.op("Max", float(np.finfo(np.float32).min))
+        value = value if node.input(4) else value.op("Max", LOWEST / 2)
         return value.op("Flatten", axis=2).unsqueeze(2)
 
     flat = derived(graph, scores, scores.dtype, (images * classes, count, 1), flat_scores)

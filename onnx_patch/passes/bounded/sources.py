@@ -13,13 +13,13 @@ from onnx_patch.graph.expressions import BOOL, Expression, concat
 from onnx_patch.graph.inference.shapes import slice_arguments
 from onnx_patch.graph.ir import INT32, INT64, RESHAPES, Node, Tensor
 from onnx_patch.limits import MAX_SYMBOLIC_ELEMENTS
+from onnx_patch.ops.nms.spec import LOWEST
 from onnx_patch.ops.non_zero.spec import NON_ZERO
 from onnx_patch.passes.bounded.carrier import ACROSS, Carrier, Rule, axis_of
 from onnx_patch.plugin.form import materialise
 from onnx_patch.plugin.spellings import as_plugin
 
 _DEPTH_COMPARED = 4
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 def _formula(graph: Graph, tensor: Tensor, depth: int = _DEPTH_COMPARED) -> object:
@@ -92,7 +92,7 @@ def _suppress(carrier: Carrier, node: Node) -> list[Expression]:
     settings = [node.input(index) for index in range(2, 5)]
     if is_padded and settings[2] is None:
         # Every score takes part, and only the padding is below the threshold.
-        rivals, settings[2] = rivals.op("Max", _LOWEST / 2), rivals.constant([_LOWEST]).tensor
+        rivals, settings[2] = rivals.op("Max", LOWEST / 2), rivals.constant([LOWEST]).tensor
     rivals = carrier.filled(scores, -np.inf, twin=rivals)
     if (given := graph.constant(settings[0])) is not None and given.size == 1:
         most = min(given.item(), _rows_read(carrier, node.outputs[0]))
