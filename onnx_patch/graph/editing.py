@@ -90,6 +90,8 @@ class Graph:
         """Of the GPU that will run it, if known. Like `usual`, it decides only worth."""
         self.precision = "fp32"
         """What its float32 nodes will be converted to. This too decides only worth."""
+        self.pinned: set[Node] = set()
+        """The nodes that will be computed in float32, whatever the precision."""
         self.legacy_half_pixel = False
         self._infer = infer
         self._scope = self.main

@@ -12,7 +12,7 @@ from onnx_patch.graph.ir import Node
 from onnx_patch.matching.rule import Match, Rule
 from onnx_patch.ops.resize.spellings import legacy_remark
 from onnx_patch.passes.policy import decide
-from onnx_patch.passes.precision import widen_positions
+from onnx_patch.passes.precision import kept_in_fp32, widen_positions
 from onnx_patch.plugin.spec import SPECS
 from onnx_patch.plugin.spellings import node_fault
 from onnx_patch.releases import Release
@@ -30,6 +30,7 @@ def graft(graph: Graph, target: Target) -> list[Entry]:
         # The old resizes take their new meaning as plugins, which are then lowered.
         policy, release = "required", None
     graph.legacy_half_pixel, graph.precision = options.legacy_half_pixel, options.precision
+    graph.pinned = set(kept_in_fp32(graph, target))
     patcher = _Patcher(graph, policy, frozenset(options.keep), release)
     patcher.sweep(PATTERNS)
     patcher.sweep(SINGLE_NODES)

@@ -261,6 +261,10 @@ def test_a_plugin_is_chosen_only_where_its_kernel_is_fast():
     assert "Ampere" in refusal(matched(narrow, (7, 5), precision="fp16"), "window_attention")
     assert "only in fp16" in refusal(matched(wide), "window_attention")
     assert plugins(matched(wide, (7, 5), plugins="all"))["GraftWindowAttention"]
+    (softmax,) = (node.name for node in wide.graph.node if node.op_type == "Softmax")
+    pinned = matched(wide, precision="fp16", fp32=[softmax])
+    assert "only in fp16" in refusal(pinned, "window_attention")
+    assert plugins(matched(narrow, precision="fp16", fp32=["*"]))
 
 
 def test_ordinary_attention_is_no_candidate():

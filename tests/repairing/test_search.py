@@ -83,6 +83,15 @@ def test_faults_of_different_kinds_are_all_fixed(monkeypatch):
     }
 
 
+def test_a_plugin_stays_fp32_under_the_name_of_the_users_node(monkeypatch):
+    def fault(graph, nodes):
+        faulty.wrong_in_fp16("up1" if "up1" in nodes else "up1/GraftResize")(graph, nodes)
+
+    plant(monkeypatch, fault)
+    result, _ = checked(network(), precision="fp16", plugins="all", fuse=False)
+    assert result.check.passed and fixes(result) == [("fp32", ("up1",))]
+
+
 def test_sums_that_overflow_stay_fp32_with_no_search():
     model, feeds = faulty.linear_attention()
     assert trtgraft.compare(model, device="cpu", precision="fp16", inputs=feeds).failed

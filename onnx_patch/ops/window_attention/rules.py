@@ -85,7 +85,8 @@ def _worth(graph: Graph, match: Match) -> str:
     block, qkv = match.block, match.plugin.inputs[0]
     if graph.capability and graph.capability < _AMPERE:
         raise Refusal("the plugin is tuned for the tensor cores of Ampere and later GPUs")
-    if not _takes_whole_windows(block) and qkv.dtype == FLOAT32 and graph.precision == "fp32":
+    is_wide = qkv.dtype == FLOAT32 and graph.precision == "fp32"
+    if not _takes_whole_windows(block) and (is_wide or not graph.pinned.isdisjoint(match.nodes)):
         raise Refusal("attention of this kind has a tuned kernel only in fp16 and bf16")
     is_plain = not block.has_bias and not block.reading.relative
     if is_plain and block.partitions[0].counts == (1, 1) and block.depth in _FUSED_DEPTHS:

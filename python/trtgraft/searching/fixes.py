@@ -35,7 +35,9 @@ def for_site(flow: Dataflow, site: Site, options: BuildOptions) -> Iterator[Chan
         # TensorRT may lack the node, or get it wrong too.
         yield Change(reason, "plugins", "none")
     if options.precision != "fp32" and not only_moves:
-        names = tuple(node.name for node in site.suspects)
+        # Named by the user's node, a plugin that is slow in fp32 can give way to standard nodes.
+        own = {node: flow.entries([node]) if node.is_plugin else [] for node in site.suspects}
+        names = tuple(found[0].node if found else node.name for node, found in own.items())
         yield Change(f"{options.precision} is too coarse for {where}", "fp32", names)
     yield from fused
 
