@@ -137,6 +137,14 @@ def test_a_bound_that_is_too_large_names_the_node():
     assert list(stops) == ["pairs"] and "400,000,000 elements" in stops["pairs"]
 
 
+@pytest.mark.parametrize("step", [graphs.pad_to_a_fixed_size, graphs.unless_empty, graphs.suppress])
+def test_an_input_that_may_be_empty_is_not_padded(step):
+    writer = graphs.Random(1, rows="h", steps=[step])
+    profile = writer.profile(low={"n": 1, "h": 0, "w": 1})
+    stops = check(writer.model(), writer.cases(h=0), **profile)
+    assert stops and all("is 0 at the smallest" in reason for reason in stops.values())
+
+
 def test_lengths_that_may_differ_are_not_taken_for_equal():
     w = Writer()
     x = w.input("x", (6,))

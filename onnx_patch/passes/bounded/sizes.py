@@ -25,12 +25,14 @@ class Sizes:
         self._masks: dict[Dim, Expression] = {}
         self._steady: dict[Dim, tuple[Tensor, bool, int]] = {}
         """Where each was first seen: a tensor, whether in its shape or its values, and where."""
-        self._largest = dims.Valuation()
+        self._smallest, self._largest = dims.Valuation(), dims.Valuation()
         for tensor in graph.main.inputs:
             for axis, dim in enumerate(tensor.shape or ()):
                 if not isinstance(dim, int):
                     shapes = graph.profile.get(tensor.name)
                     self._largest.bind(dim, shapes[2][axis] if shapes else 1)
+                    if shapes:
+                        self._smallest.bind(dim, shapes[0][axis])
 
     def learn(self, tensor: Tensor) -> None:
         """The tensor's extents, and any sizes that it holds, are steady."""
@@ -72,6 +74,10 @@ class Sizes:
     def largest(self, dim: Dim) -> int:
         """The bound at the profile's largest shapes. What no profile gives counts as 1."""
         return self._largest(self.bound(dim)) or 1
+
+    def may_vanish(self, dim: Dim) -> bool:
+        """Whether the bound is 0 at the profile's smallest shapes. Padding needs a row to read."""
+        return self._smallest(self.bound(dim)) == 0
 
     def count(self, dim: Dim) -> Expression:
         """The dim's value in a run, as a vector of one int64."""

@@ -188,6 +188,8 @@ class _Walk:
         bounds, found = tuple(map(self.sizes.bound, tensor.shape)), twin.tensor.shape
         if found is None or len(found) != len(bounds) or any(map(dims.differ, found, bounds)):
             raise Refusal(ACROSS)
+        if any(self.sizes.may_vanish(tensor.shape[axis]) for axis in varies):
+            raise Refusal("the bound of its result is 0 at the smallest input shapes")
         if varies and (size := math.prod(map(self.sizes.largest, bounds))) > MAX_BOUNDED_ELEMENTS:
             raise Refusal(
                 f"its result could have {size:,} elements, and the limit is "
