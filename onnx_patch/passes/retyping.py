@@ -9,7 +9,7 @@ import onnx
 
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference.schemas import find_schema
-from onnx_patch.graph.ir import DATA_TYPES, DType, Node, Tensor, element_type
+from onnx_patch.graph.ir import BFLOAT16, DATA_TYPES, DType, Node, Tensor, element_type
 from onnx_patch.plugin.nodes import read_plugin
 from onnx_patch.plugin.spec import SPECS, Port, Presence, Role
 
@@ -78,6 +78,11 @@ def _standard_edges(graph: Graph, node: Node) -> tuple[list[int], list[int]]:
     return list(inputs), list(outputs)
 
 
+def _casts_bfloat16_to_uint8(node: Node) -> bool:
+    """TensorRT makes uint8 only from float32 or float16."""
+    return [tensor.dtype for tensor in (*node.inputs, *node.outputs)] == [BFLOAT16, np.uint8]
+
+
 class _Retyper:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -92,7 +97,7 @@ class _Retyper:
             graph.work_at(node)
             dtype = types.get(node)
             inputs, outputs = edges.get(node, ([], []))
-            if node.is_op(*ANY_TYPE):
+            if node.is_op(*ANY_TYPE) and not _casts_bfloat16_to_uint8(node):
                 if dtype and node.op == "Cast" and node.outputs[0].dtype in DATA_TYPES:
                     node.attrs["to"] = element_type(dtype)
                     self._retype_output(node, 0, dtype)

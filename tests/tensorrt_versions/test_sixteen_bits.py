@@ -206,6 +206,14 @@ def test_a_files_own_16_bit_node_computes_in_float32(op, dtype, count):
     np.testing.assert_allclose(np.float32(actual), np.float32(expected), atol=0.02)
 
 
+def test_uint8_is_never_cast_from_bfloat16():
+    w = Writer()
+    y = w.node("Cast", w.node("Relu", w.input("x", (4,))), to=TensorProto.UINT8)
+    result = pipeline.run(w.output(y, dtype=np.uint8).model(), Target(Options(precision="bf16")))
+    assert op_types(result.model) == ["Cast", "Relu", "Cast", "Cast"]
+    assert not [each for each in result.report.obstacles if "uint8" in each.reason]
+
+
 @pytest.mark.engine
 def test_an_engine():
     together = Together({name: model for name, (model, _) in CASES.items()}, precision="fp16")
