@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnx_patch.graph.editing import Graph
@@ -16,6 +17,7 @@ from onnx_patch.matching.rule import Match
 Check = Callable[[Graph, Node], Match | None]
 
 _Kind = onnx.defs.OpSchema.AttrType
+_TEXT = np.dtype(object)
 
 
 def is_well_formed(graph: Graph, node: Node) -> bool:
@@ -23,9 +25,11 @@ def is_well_formed(graph: Graph, node: Node) -> bool:
     schema = None if node.domain else _schema(node.op, graph.opset)
     if schema is None:
         return False
-    counts, kinds = schema
+    counts, required, takes_text, kinds = schema
     return (
         len(node.inputs) in counts
+        and all(map(node.input, required))
+        and (takes_text or all(tensor.dtype != _TEXT for tensor in node.inputs))
         and bool(node.outputs)
         and all(_fits(value, kinds.get(name)) for name, value in node.attrs.items())
     )
@@ -36,14 +40,19 @@ def on_well_formed(check: Check) -> Check:
 
 
 @functools.lru_cache(maxsize=256)
-def _schema(op: str, opset: int) -> tuple[range, dict[str, Any]] | None:
+def _schema(op: str, opset: int) -> tuple[range, list[int], bool, dict[str, Any]] | None:
     if (schema := find_schema(op, opset)) is None:
         return None
     kinds = {name: attribute.type for name, attribute in schema.attributes.items()}
-    return range(schema.min_input, schema.max_input + 1), kinds
+    # Exporters leave out a Resize's `roi` and `scales` even where the opset requires them.
+    formals = schema.inputs[: 1 if op == "Resize" else schema.min_input]
+    required = [i for i, formal in enumerate(formals) if formal.option.name != "Optional"]
+    takes_text = any("tensor(string)" in each.allowed_type_strs for each in schema.type_constraints)
+    return range(schema.min_input, schema.max_input + 1), required, takes_text, kinds
 
 
 def _fits(value: Any, kind: Any) -> bool:
     if kind == _Kind.INTS:
         return isinstance(value, list | tuple) and all(isinstance(item, int) for item in value)
-    return isinstance(value, {_Kind.INT: int, _Kind.FLOAT: float}.get(kind, object))
+    types = {_Kind.INT: int, _Kind.FLOAT: float, _Kind.STRING: str}
+    return isinstance(value, types.get(kind, object))

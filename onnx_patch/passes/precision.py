@@ -119,7 +119,7 @@ def _may_narrow(graph: Graph, node: Node, half: DType) -> bool:
     if _is_square(node) or _has_tiny_divisor(graph, node, half):
         return False
     # The parser adds it to the variance in the node's type.
-    if node.op == "BatchNormalization" and not half.type(node.attrs.get("epsilon", 1e-5)):
+    if node.op == "BatchNormalization" and not np.all(half.type(node.attrs.get("epsilon", 1e-5))):
         return False
     # It writes into its input, which must be one of the model's.
     if node.op == "TensorScatter":

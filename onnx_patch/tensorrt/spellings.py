@@ -89,6 +89,11 @@ def _vector_as_row(graph: Graph, node: Node) -> None:
     replace(node, product.pick(0, -2))
 
 
+def _place_in_a_row(graph: Graph, node: Node) -> None:
+    place = first_input(graph, node).unsqueeze(0).op(node.op, **{**node.attrs, "axis": 1})
+    replace(node, place.pick(0))
+
+
 def _shift_by_maximum(graph: Graph, node: Node) -> None:
     """log(sum(exp(x))) = log(sum(exp(x - m))) + m, where m is the maximum, but finite."""
     x, listed = first_input(graph, node), node.input(1)
@@ -135,7 +140,7 @@ def _may_overrun(graph: Graph, node: Node) -> bool:
         return False
     extents = itertools.chain((node.inputs[0].shape or ())[2:], itertools.repeat(None))
     for (size, stride, before, after), extent in zip(_window(node), extents, strict=False):
-        if not isinstance(extent, int):
+        if not (isinstance(extent, int) and stride):
             overruns = after + stride > size
         else:
             last_start = math.ceil((before + extent + after - size) / stride) * stride
@@ -246,6 +251,14 @@ FAULTS = (
         "the product of a vector and a batch of matrices",
         meets=lambda graph, node: input_rank(node) == 1 and (input_rank(node, 1) or 0) > 2,
         workaround=Workaround("that of a row", _vector_as_row),
+        evidence="seen on RTX",
+    ),
+    Fault(
+        ["ArgMax", "ArgMin"],
+        EVERY,
+        "this operator on a vector",
+        meets=lambda graph, node: input_rank(node) == 1,
+        workaround=Workaround("that of a row", _place_in_a_row),
         evidence="seen on RTX",
     ),
     Fault(

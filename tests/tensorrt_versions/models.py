@@ -91,6 +91,13 @@ MENDED = {
         _node("ReduceLogSumExp", None, {"x": X - 200}, opset=13, axes=[2]),
         _node("ReduceLogSumExp", None, {"x": X + 200}, opset=11, keepdims=0),
     ],
+    "on a vector": [
+        _node(op, None, {"x": np.float32([1, 3, 0, 3, 0])}, outputs={"y": np.int64}, **attributes)
+        for op, attributes in (
+            ("ArgMax", {}),
+            ("ArgMin", {"axis": -1, "keepdims": 0, "select_last_index": 1}),
+        )
+    ],
     "an odd `p`": [_node("GlobalLpPool", p=1)],
     "which it renames": [_loop()],
     "omitted last input": [

@@ -1,8 +1,10 @@
 """A rewritten model is valid ONNX with the same values, and TensorRT takes it."""
 
+import contextlib
 import copy
 import functools
 import itertools
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +16,13 @@ from onnx.reference import ReferenceEvaluator
 import onnx_patch
 from benchmarks.node_tests.cases import Case, all_cases, in_groups
 from benchmarks.node_tests.trial import BUILT, REFUSED, difference, try_cases
+from onnx_patch import pipeline
 from onnx_patch.catalogue import import_graph
 from onnx_patch.releases import Release, Releases
+from onnx_patch.target import Options, Target
 from onnx_patch.tensorrt import composites, older_spellings, spellings
 from tests.onnx_patch.helpers import assert_close, check_valid, one_node
+from tests.onnx_patch.test_damaged_models import damage
 from tests.runtime.test_rtx_builds import in_rtx, plan_of  # noqa: F401
 from tests.support.onnx_models import attributes_of, noise, op_types, run_onnxruntime
 from tests.support.workarounds import work_around
@@ -55,6 +60,22 @@ def test_the_workaround_keeps_the_values(name):
     check_valid(result.model)
     assert_close(run_onnxruntime(result.model, feeds), expected(model, feeds))
     assert not onnx_patch.patch(result.model, "required").report.mends
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_damaged_node_raises_only_a_model_error(name):
+    chance = random.Random(name)
+    for _ in range(30):
+        damage(model := copy.deepcopy(CASES[name][1]), chance)
+        with contextlib.suppress(onnx_patch.ModelError):
+            pipeline.run(model, Target(Options(precision="fp16")))
+
+
+@pytest.mark.parametrize("scale", ["", "text"])
+def test_a_norm_with_no_usable_scale_is_left_for_tensorrt(scale):
+    feeds, constants = {"x": noise(2, 1)}, {"text": np.array(["a"], object)}
+    model = one_node("LayerNormalization", feeds, constants, order=["x", scale])
+    assert op_types(onnx_patch.patch(model).model) == ["LayerNormalization"]
 
 
 @pytest.mark.rtx

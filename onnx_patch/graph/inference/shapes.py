@@ -22,7 +22,7 @@ ENDLESS = 2**31 - 1
 def refine(graph: Graph, node: Node) -> None:
     rule, doubts = _RULES.get(node.op), _DOUBTS.get(node.op)
     # A malformed node keeps its unknown shape, and the host that runs it reports it.
-    with contextlib.suppress(IndexError, KeyError, TypeError, ValueError, ArithmeticError):
+    with contextlib.suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         if node.op == "If":
             _follow_known_branch(graph, node)
         if correction := _CORRECTIONS.get(node.op):
