@@ -126,3 +126,10 @@ def test_a_long_keep_list_leaves_the_metadata_first():
 @pytest.mark.parametrize("name", ["Unnamed Network 0", "trtgraft [", "trtgraft 3"])
 def test_another_name_is_no_metadata(name):
     assert read_metadata(name).options is None
+
+
+def test_the_suggested_shape_suits_a_picture_with_no_batch():
+    w = Writer()
+    model = w.output(w.node("Relu", w.input("a", (3, "h", "w")))).model()
+    with pytest.raises(InputError, match="--opt-shapes a:3x256x256"):
+        resolve_profile(model, BuildOptions())

@@ -166,7 +166,8 @@ def _complete(
         extents = [axis if isinstance(axis, int) else named.get(axis) for axis in axes or ()]
         if axes is None or None in extents[1:]:
             described = "no declared shape" if axes is None else f"the shape {format_shape(axes)}"
-            example = format_shape((1, *(e or 256 for e in extents[1:])) if axes else (1, 3, 256))
+            guess = [e or (256 if axis else 1) for axis, e in enumerate(extents)]
+            example = format_shape(guess or (1, 3, 256))
             raise InputError(
                 f"Input {name!r} has {described}, so its size must be given: for example "
                 f"--opt-shapes {name}:{example}, with --min-shapes and --max-shapes for a range."
