@@ -254,7 +254,7 @@ FAULTS = (
         evidence="seen on RTX",
     ),
     Fault(
-        ["ArgMax", "ArgMin"],
+        ["ArgMax", "ArgMin", "Hardmax"],
         EVERY,
         "this operator on a vector",
         meets=lambda graph, node: input_rank(node) == 1,

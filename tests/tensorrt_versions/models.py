@@ -98,6 +98,7 @@ MENDED = {
             ("ArgMin", {"axis": -1, "keepdims": 0, "select_last_index": 1}),
         )
     ],
+    "that of a row": [_node("Hardmax", None, {"x": noise(5)})],
     "an odd `p`": [_node("GlobalLpPool", p=1)],
     "which it renames": [_loop()],
     "omitted last input": [
