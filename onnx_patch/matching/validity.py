@@ -17,6 +17,7 @@ from onnx_patch.matching.rule import Match
 Check = Callable[[Graph, Node], Match | None]
 
 _Kind = onnx.defs.OpSchema.AttrType
+_OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 _TEXT = np.dtype(object)
 
 
@@ -46,8 +47,8 @@ def _schema(op: str, opset: int) -> tuple[range, list[int], bool, dict[str, Any]
     kinds = {name: attribute.type for name, attribute in schema.attributes.items()}
     # Exporters leave out a Resize's `roi` and `scales` even where the opset requires them.
     formals = schema.inputs[: 1 if op == "Resize" else schema.min_input]
-    required = [i for i, formal in enumerate(formals) if formal.option.name != "Optional"]
-    takes_text = any("tensor(string)" in each.allowed_type_strs for each in schema.type_constraints)
+    required = [i for i, formal in enumerate(formals) if formal.option != _OPTIONAL]
+    takes_text = any("tensor(string)" in formal.types for formal in schema.inputs)
     return range(schema.min_input, schema.max_input + 1), required, takes_text, kinds
 
 

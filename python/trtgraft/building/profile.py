@@ -166,7 +166,7 @@ def _complete(
         extents = [axis if isinstance(axis, int) else named.get(axis) for axis in axes or ()]
         if axes is None or None in extents[1:]:
             described = "no declared shape" if axes is None else f"the shape {format_shape(axes)}"
-            guess = [e or (256 if axis else 1) for axis, e in enumerate(extents)]
+            guess = tuple(e or (256 if axis else 1) for axis, e in enumerate(extents))
             example = format_shape(guess or (1, 3, 256))
             raise InputError(
                 f"Input {name!r} has {described}, so its size must be given: for example "
