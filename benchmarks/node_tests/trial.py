@@ -112,7 +112,7 @@ def _run(case: Case, plan: bytes) -> dict[str, Any]:
 def _way(prepared: PatchResult) -> tuple[str, str]:
     if prepared.report.obstacles:
         return FALSE_ALARM, prepared.report.obstacles[0].reason
-    if any(entry.replaced for entry in prepared.report.entries):
+    if any(entry.plugin for entry in prepared.report.entries):
         return "plugin", ""
     return "rewritten" if prepared.report.mends else "as it is", ""
 
