@@ -4,6 +4,7 @@
     python -m benchmarks.frames build     each network alone, and with --frame and --nms auto
     python -m benchmarks.frames time      ours; needs TensorRT
     python -m benchmarks.frames peer      Ultralytics' own steps, and the table; needs PyTorch
+    python -m benchmarks.frames copies    what `Session.run` spends on 19 MB, outside the engine
 
 Ultralytics' predictor gets the outputs of the network's engine as they lie on the GPU, and is
 charged only that engine's time on the device. Its masks have the network's size, ours the frame's.
@@ -158,12 +159,15 @@ def main(words: list[str] | None = None) -> int:
     flags = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    flags.add_argument("stage", choices=stages)
+    flags.add_argument("stage", choices=[*stages, "copies"])
     flags.add_argument("--models", nargs="+", default=["yolo11s", "yolo11s-seg"])
     flags.add_argument("--folder", type=Path, default=Path("build/frames"))
     flags.add_argument("--level", type=int, choices=range(6), help="of TensorRT's builder")
     flags.add_argument("--device", default="cuda", help="of the peer")
     options = flags.parse_args(words)
+    if options.stage == "copies":
+        time_copies()
+        return 0
     options.folder.mkdir(parents=True, exist_ok=True)
     if options.stage == "peer":
         print(
@@ -174,7 +178,6 @@ def main(words: list[str] | None = None) -> int:
         Job(f"{options.stage} {name}", partial(stages[options.stage], name, options))
         for name in options.models
     ]
-    jobs += [Job("time copies", time_copies)] if options.stage == "time" else []
     return 0 if run_chains([jobs], 1, None) else 1
 
 
