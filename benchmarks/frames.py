@@ -117,7 +117,7 @@ def time_copies() -> None:
         f'<ir_version: 8, opset_import: ["" : 17]> m (float[{shape}] x) => (float[32, 3, 1, 1] y) '
         "{ y = GlobalAveragePool(x) }"
     )
-    pinned = trtgraft.pinned_empty(LARGE_BATCH)
+    pinned = trtgraft.cuda.pinned_empty(LARGE_BATCH)
     pinned[...] = pageable = np.random.default_rng(0).random(LARGE_BATCH, np.float32)
     with trtgraft.Session(model, optimization_level=0, check="off") as session:
         inside = statistics.median(session.time({"x": pageable}))

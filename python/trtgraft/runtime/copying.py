@@ -11,10 +11,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+# On 16 cores, more threads and more than one piece for each were slower.
 _MOST_THREADS = 6
 # Waking a thread costs about as much as copying this.
 _LEAST_PIECE_BYTES = 1 << 19
-_PIECES_PER_THREAD = 2
 _SECONDS_FOR_A_PIECE = 10
 
 _Task = tuple[NDArray[Any], NDArray[Any], "SimpleQueue[NDArray[Any]]"]
@@ -29,7 +29,7 @@ def copy_in_pieces(
         target, source = target.reshape(-1), source.reshape(-1)
     while source.ndim > 1 and len(source) == 1:
         target, source = target[0], source[0]
-    count = min(target.nbytes // _LEAST_PIECE_BYTES, _PIECES_PER_THREAD * (threads + 1))
+    count = min(target.nbytes // _LEAST_PIECE_BYTES, threads + 1)
     step = -(-len(source) // max(count, 1))
     pairs = [(target[i : i + step], source[i : i + step]) for i in range(0, len(source), step)]
     done: SimpleQueue[NDArray[Any]] = SimpleQueue()
