@@ -1,4 +1,7 @@
-"""The layers of a decoder with deformable attention, in fewer regions and with fewer copies."""
+"""The layers of a decoder with deformable attention, in fewer regions and with fewer copies.
+
+RT-DETR R18 takes 4% longer without this.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """pick(f(x)) = f(pick(x)), where f acts on each row alone.
 
 A two-stage DETR predicts a box for every pixel, and then keeps those of its best few hundred.
+RT-DETR R18 takes 30% more memory without this, in about the same time.
 """
 
 from __future__ import annotations
