@@ -125,3 +125,12 @@ def read_by(node: Node) -> list[Tensor]:
     passed = (tensor for body in node.bodies for tensor in body.outputs)
     found = (*node.inputs, *passed, *(tensor for each in inner for tensor in read_by(each)))
     return [tensor for tensor in found if tensor.name and tensor.name not in own]
+
+
+def scaling(graph: Graph, node: Node) -> tuple[Tensor, float] | None:
+    """The operand of a multiplication or division by a constant number, and the factor."""
+    if node.is_op("Mul", "Div") and (value := scalar(graph, node.inputs[1])):
+        return node.inputs[0], value if node.op == "Mul" else 1 / value
+    if node.is_op("Mul") and (value := scalar(graph, node.inputs[0])):
+        return node.inputs[1], value
+    return None

@@ -17,8 +17,7 @@ from onnx_patch.graph.dims import Shape, Valuation, differ, product
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.ir import Node, Tensor
-from onnx_patch.matching.rearranging import scaling
-from onnx_patch.matching.walking import permutation, scalar, views, written_by
+from onnx_patch.matching.walking import permutation, scalar, scaling, views, written_by
 
 # In elements of the first level. 1080x1920 frames are just within it: 2.8 GB in fp16.
 _MOST_STORED = 1 << 30

@@ -14,8 +14,7 @@ from onnx_patch.graph.dims import Dim, Shape, product
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference.shapes import slice_arguments
 from onnx_patch.graph.ir import FLOAT_TYPES, RESHAPES, Node, Tensor
-from onnx_patch.matching.rearranging import scaling
-from onnx_patch.matching.walking import either_order, permutation, scalar, written_by
+from onnx_patch.matching.walking import either_order, permutation, scalar, scaling, written_by
 
 
 class Factor(NamedTuple):

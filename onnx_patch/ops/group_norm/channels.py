@@ -16,7 +16,6 @@ from onnx_patch.graph.dims import product
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import DATA_TYPES, FLOAT32, RESHAPES, Array, Node, Tensor
 from onnx_patch.limits import MAX_PLUGIN_RANK
-from onnx_patch.matching.rearranging import scaling
 from onnx_patch.matching.rule import Match, Rule
 from onnx_patch.matching.validity import is_well_formed, on_well_formed
 from onnx_patch.matching.walking import (
@@ -27,6 +26,7 @@ from onnx_patch.matching.walking import (
     permutation,
     reduced_axes,
     scalar,
+    scaling,
     sole_reader,
     views,
     written_by,

@@ -14,8 +14,7 @@ from onnx_patch.errors import Refusal
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import FLOAT32, FLOAT_TYPES, RESHAPES, Array, Node, Tensor
 from onnx_patch.matching.constants import constant_value
-from onnx_patch.matching.rearranging import scaling
-from onnx_patch.matching.walking import either_order, written_by
+from onnx_patch.matching.walking import either_order, scaling, written_by
 from onnx_patch.ops.window_attention.stacks import Stack, combined, constant_stack, require_small
 from onnx_patch.ops.window_attention.tracing import fixed_shape
 

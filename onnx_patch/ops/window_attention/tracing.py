@@ -14,8 +14,7 @@ from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference.shapes import slice_arguments
 from onnx_patch.graph.ir import RESHAPES, Node, Tensor
 from onnx_patch.matching.constants import constant_value
-from onnx_patch.matching.rearranging import scaling
-from onnx_patch.matching.walking import permutation, zero_padding
+from onnx_patch.matching.walking import permutation, scaling, zero_padding
 from onnx_patch.ops.window_attention.numbering import Numbering
 
 _MAX_DEPTH = 48

@@ -12,11 +12,12 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from onnx_patch.colours import levels
 from onnx_patch.errors import ModelError
 from onnx_patch.graph.dims import named
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
-from onnx_patch.graph.ir import DATA_TYPES, FLOAT16, FLOAT32, Array, Tensor
+from onnx_patch.graph.ir import DATA_TYPES, FLOAT16, FLOAT32, Tensor
 from onnx_patch.graph.messages import tensor_type
 from onnx_patch.graph.profile import Profile
 from onnx_patch.graph.protos import Dimension, declared_shape, fed_inputs
@@ -27,7 +28,7 @@ from onnx_patch.plugin.form import Plugin
 from onnx_patch.plugin.nodes import add_results
 from onnx_patch.plugin.spec import Choice
 from onnx_patch.report import Entry
-from onnx_patch.target import Options, PerChannel, Target
+from onnx_patch.target import Options, Target
 
 _SETTINGS: dict[str, Setting] = {
     **{name: CHOICES[name] for name in ("fit", "filter", "matrix", "range")},
@@ -212,41 +213,18 @@ def _fit(
     """Computes the picture from the frame, and says how."""
     axis = _channel_axis(picture.name, tuple(picture.shape))
     size = picture.shape[2:] if axis == 1 else picture.shape[1:3]
-    levels, told = _levels(picture, picture.shape[axis], options)
+    channels = picture.shape[axis]
+    table, told = levels(picture.name, picture.dtype, channels, options.mean, options.std)
+    table = table[None, :, None].astype(picture.dtype if picture.dtype in DATA_TYPES else FLOAT32)
     attributes = {key: settings[key] for key in (*CHOICES, "fill") if key in settings}
     attributes |= {"size": tuple(size), "bgr": int(options.bgr)}
     if "crop" in settings:
         attributes["cover"] = tuple(math.floor(side / settings["crop"]) for side in size)
     # TensorRT takes bytes only into a Cast. In float16 they are exact, and half as much to move.
     widened = Expression(graph, frame).cast(FLOAT32 if options.precision == "fp32" else FLOAT16)
-    plugin = Plugin(FRAME, (graph.add_constant(levels), widened.tensor), attributes)
+    plugin = Plugin(FRAME, (graph.add_constant(table), widened.tensor), attributes)
     fitted = Expression(graph, add_results(graph, plugin)[0])
     fitted = fitted if axis == 1 else fitted.transpose(0, 2, 3, 1)
     graph.redefine(picture, fitted.cast(picture.dtype).tensor)
-    colours = "grey" if picture.shape[axis] == 1 else "BGR" if options.bgr else "RGB"
+    colours = "grey" if channels == 1 else "BGR" if options.bgr else "RGB"
     return f"'{frame.name}' ({settings['order']}) becomes {size[1]}x{size[0]} {colours}, {told}"
-
-
-def _levels(picture: Tensor, channels: int, options: Options) -> tuple[Array, str]:
-    """What the network gets for each byte in each channel, and that in words."""
-    normalises = options.mean is not None or options.std is not None
-    is_real = picture.dtype.kind not in "biu"
-    if normalises and not is_real:
-        raise ModelError(f"'{picture.name}' is {picture.dtype}: leave out --mean and --std")
-    mean = _per_channel("--mean", options.mean, 0, channels)
-    std = _per_channel("--std", options.std, 1, channels)
-    if (std <= 0).any():
-        raise ModelError("--std must be positive")
-    # Both conventions are common: 0.485 of a unit range, and 123.675 of a byte's.
-    top = 1 if is_real and max(mean.max(), std.max()) <= 1 else 255
-    levels = (np.arange(256, dtype=np.float32) / np.float32(255 / top) - mean) / std
-    then = "then --mean and --std" if normalises else "with no --mean or --std"
-    dtype = picture.dtype if picture.dtype in DATA_TYPES else FLOAT32
-    return levels.astype(dtype), f"0 to {top}, {then}"
-
-
-def _per_channel(flag: str, given: PerChannel, default: float, channels: int) -> Array:
-    values = np.ravel(np.asarray(default if given is None else given, np.float32))
-    if values.size not in (1, channels) or not np.isfinite(values).all():
-        raise ModelError(f"{flag} takes one finite number for all {channels} channels, or for each")
-    return np.broadcast_to(values, channels).reshape(1, channels, 1, 1)

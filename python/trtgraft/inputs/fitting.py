@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from onnx_patch.colours import levels
+from onnx_patch.errors import ModelError
 from onnx_patch.graph.protos import Dimension
 from onnx_patch.target import PerChannel
 from trtgraft.building.profile import fits, format_shape
@@ -38,30 +40,12 @@ class Colours:
         channels = pixels.shape[-1]
         order = "grey" if channels == 1 else "BGR" if self.bgr else "RGB"
         pixels = pixels[..., ::-1] if self.bgr else pixels
-        if spec.dtype.kind in "biu":
-            if self.normalises:
-                raise InputError(
-                    f"Input {spec.name!r} is {spec.dtype}: leave out --mean and --std."
-                )
-            return pixels, f"{order}, 0 to 255"
-        mean = _per_channel("--mean", self.mean, 0, channels)
-        std = _per_channel("--std", self.std, 1, channels)
-        if (std <= 0).any():
-            raise InputError("--std must be positive.")
-        # Both conventions are common: 0.485 of a unit range, and 123.675 of a byte's.
-        top = 255 if max(mean.max(), std.max()) > 1 else 1
-        values = (pixels * np.float32(top / 255) - mean) / std
-        then = "then --mean and --std" if self.normalises else "with no --mean or --std"
-        return values, f"{order}, 0 to {top}, {then}"
-
-
-def _per_channel(flag: str, given: PerChannel, default: float, channels: int) -> Array:
-    values = np.ravel(np.asarray(default if given is None else given, np.float32))
-    if values.size not in (1, channels) or not np.isfinite(values).all():
-        raise InputError(
-            f"{flag} takes one finite number for all {channels} channels, or for each."
-        )
-    return values
+        try:
+            table, told = levels(spec.name, spec.dtype, channels, self.mean, self.std)
+        except ModelError as error:
+            raise InputError(f"{error}.") from None
+        values = pixels if spec.dtype.kind in "biu" else table[np.arange(channels), pixels]
+        return values, f"{order}, {told}"
 
 
 def could_take(spec: TensorSpec, sample: Sample) -> bool:
