@@ -17,11 +17,6 @@ MAX_ELEMENTS = 1 << 25
 _MAX_NODES = 400
 
 
-def is_traceable(tensor: Tensor) -> bool:
-    """Whether an array of its shape can be made while patching."""
-    return is_static(tensor.shape) and 0 < math.prod(tensor.shape) <= MAX_ELEMENTS
-
-
 def _scatter(graph: Graph, node: Node, arrays: Sequence[Array]) -> Array:
     data, indices, updates = arrays
     if node.attrs.get("reduction", "none") != "none":
