@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import onnx
 
@@ -12,6 +13,7 @@ from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.inference import infer_node
 from onnx_patch.graph.ir import Node
 from onnx_patch.matching.validity import is_well_formed
+from onnx_patch.plugin.spellings import normalise
 from onnx_patch.releases import Release
 from onnx_patch.report import Entry, Obstacle, changed
 from onnx_patch.target import Target
@@ -22,6 +24,7 @@ from onnx_patch.tensorrt.shape_inputs import FLOAT_SHAPE_INPUT, float_shape_inpu
 from onnx_patch.tensorrt.table import BEFORE_MATCHING, FAULTS, UNKNOWN_OPERATOR
 
 _DEEPEST_REWRITE = 16
+_LEFT_TO_A_PLUGIN = "A plugin computes it: leave out --plugins none."
 _LEFT_TO_BUILD = "Build the engine with `trtgraft build`, which rewrites it: no valid ONNX can."
 _STANDARD = [fault for fault in FAULTS if fault.workaround and fault.workaround.is_standard]
 _FOR_THE_PARSER = [
@@ -52,7 +55,18 @@ def for_the_parser(graph: Graph, target: Target) -> list[Entry]:
 def obstacles(graph: Graph, target: Target) -> list[Obstacle]:
     if not target.for_tensorrt:
         return []
-    return list(_Sweeper(graph, FAULTS, target.release).obstacles())
+    found = list(_Sweeper(graph, FAULTS, target.release).obstacles())
+    if target.options.plugins != "none" or not found:
+        return found
+    takeable = {node.name for node in graph.nodes() if _has_plugin(graph, node)}
+    return [replace(o, advice=_LEFT_TO_A_PLUGIN) if o.node in takeable else o for o in found]
+
+
+def _has_plugin(graph: Graph, node: Node) -> bool:
+    try:
+        return normalise(graph, node) is not None
+    except (ModelError, Refusal):
+        return False
 
 
 def rewrite_third_party(graph: Graph, release: Release | None) -> list[Entry]:

@@ -9,10 +9,14 @@ from onnx.helper import make_node
 
 import onnx_patch
 import trtgraft
+from onnx_patch import pipeline
+from onnx_patch.releases import Release
+from onnx_patch.target import Options, Target
 from tests.engines.models import assert_close, on_cpu
 from tests.onnx_patch.helpers import TARGETS, run_lowered
 from tests.support import colour_finder
 from tests.support.cli import run_cli
+from tests.support.colour_finder import finder
 from tests.support.frame_models import JOBS, described, detector, passing, scene, segmenter
 from tests.support.onnx_models import make_model, op_types
 from tests.support.pictures import pixels
@@ -223,3 +227,9 @@ def test_a_file_that_takes_frames_has_its_colours_built_in(colours):
     for file in (model, onnx_patch.lower(model)):
         with pytest.raises(onnx_patch.ModelError, match="takes frames already"):
             on_cpu(file, {"frame": scene(8, 8)[None]}, **colours)
+
+
+def test_nms_with_no_plugins_is_not_blamed_on_the_export():
+    target = Target(Options("none", nms="auto"), Release((1, 7), is_rtx=True))
+    (obstacle,) = pipeline.run(finder(), target).report.obstacles
+    assert obstacle.op_type == "NonMaxSuppression" and "--plugins none" in obstacle.advice
