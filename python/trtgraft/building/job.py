@@ -10,8 +10,9 @@ from typing import Any
 
 import onnx
 
-_KEY = "trtgraft.job"
-_IN_A_PLAN = re.compile(rb"trtgraft\.job:(\{[ -~]+)")
+from onnx_patch.passes.ends.metadata import JOB_KEY
+
+_IN_A_PLAN = re.compile(re.escape(JOB_KEY).encode() + rb":(\{[ -~]+)")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Job:
 
 
 def job_of_model(model: onnx.ModelProto) -> Job:
-    return _read(next((entry.value for entry in model.metadata_props if entry.key == _KEY), ""))
+    return _read(next((each.value for each in model.metadata_props if each.key == JOB_KEY), ""))
 
 
 def job_of_plan(plan: bytes, header: Mapping[str, Any], stored: Mapping[str, Any]) -> Job:
