@@ -110,6 +110,14 @@ TRTGRAFT_API trtgraft_status trtgraft_run(const trtgraft_operator* op,
                                           const trtgraft_tensor* outputs, int32_t output_count,
                                           const trtgraft_launch* launch, const char** kernel);
 
+/* The driver's cuMemcpyHtoDAsync, so that an upload works with a driver of any version. */
+typedef int32_t (*trtgraft_send)(uint64_t device, const void* host, size_t size, void* stream);
+/* Copies `source` into `pinned` on several threads. This thread calls `send` for each stretch as
+ * soon as it is there, until one returns other than 0, which `sent_status` then receives. */
+TRTGRAFT_API trtgraft_status trtgraft_upload(uint64_t device, void* pinned, const void* source,
+                                             size_t size, void* stream, trtgraft_send send,
+                                             int32_t* sent_status);
+
 /* Adds every operator to the plugin registry of a TensorRT that the process has loaded already.
  * `library` is its soname or path, or null for each one found. Repeating this is harmless. */
 TRTGRAFT_API trtgraft_status trtgraft_register_plugins(const char* library);

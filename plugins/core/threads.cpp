@@ -14,12 +14,12 @@ namespace {
 // About a millisecond, which is far more than starting a thread takes.
 constexpr int64_t kCostPerRange = 1 << 16;
 
+}  // namespace
+
 int usable_cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
-
-}  // namespace
 
 void parallel_ranges(int64_t count, int64_t cost,
                      const std::function<void(int64_t, int64_t)>& body) {

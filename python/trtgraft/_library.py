@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import sys
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 from trtgraft.errors import CudaError, InputError, MissingError, TrtgraftError
@@ -81,6 +81,10 @@ def library() -> ctypes.CDLL:
         "infer": (c_int32, tensors),
         "workspace_size": (c_int32, (*tensors, c_int32, POINTER(c_size_t))),
         "run": (c_int32, (*tensors, POINTER(CLaunch), POINTER(c_char_p))),
+        "upload": (
+            c_int32,
+            (c_uint64, *[c_void_p] * 2, c_size_t, *[c_void_p] * 2, POINTER(c_int32)),
+        ),
         "register_plugins": (c_int32, (c_char_p,)),
     }
     for name, (result, arguments) in prototypes.items():

@@ -104,7 +104,7 @@ def test_a_pinned_array_is_sent_as_it_is(session, monkeypatch):
     pinned[...] = feeds["x"]
     assert pinned.nbytes >= staging._LARGE_BYTES
     assert staging.is_pinned(pinned[1:]) and not staging.is_pinned(feeds["x"])
-    monkeypatch.delattr(staging, "copy_in_pieces")
+    monkeypatch.delattr(staging, "upload_through")
     np.testing.assert_array_equal(session.run(feeds | {"x": pinned})[Y], expected(feeds))
 
 

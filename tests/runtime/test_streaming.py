@@ -1,12 +1,15 @@
 """`Session.stream`, and the copy on several threads."""
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from onnx.helper import make_node
 
 import trtgraft
 from tests.support.onnx_models import make_model, noise
-from trtgraft.runtime.copying import copy_in_pieces
+from trtgraft._library import library
 
 
 @pytest.fixture
@@ -37,18 +40,30 @@ def test_what_came_before_an_error_is_answered(items, error, session):
     assert len(answers) == 2
 
 
-@pytest.mark.parametrize(
-    "source",
-    [noise(1, 701, 901, 3), noise(1, 701, 901, 3)[..., ::-1], noise(3, 600, 600).T, noise(131073)],
-    ids=["contiguous", "reversed", "transposed", "one piece"],
-)
-def test_each_byte_is_announced_once_and_only_when_it_is_there(source):
-    target, sent = np.zeros(source.shape, np.float32), np.zeros(source.size, np.float32)
+def uploaded(source, fails_at=None):
+    """The status, and the sum of all that a stand-in for the driver was given, by place."""
+    pinned, device, status = np.zeros_like(source), np.zeros_like(source), ctypes.c_int32()
 
-    def send(piece):
-        start = (piece.ctypes.data - target.ctypes.data) // 4
-        assert piece.flags.c_contiguous
-        sent[start : start + piece.size] += piece.ravel()
+    @ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_size_t] * 4)
+    def send(start, host, size, stream):
+        device[start : start + size] += np.frombuffer(ctypes.string_at(host, size), np.uint8)
+        return 700 if start == fails_at else 0
 
-    copy_in_pieces(target, source, send)
-    np.testing.assert_array_equal(sent, source.ravel())
+    addresses = pinned.ctypes.data, source.ctypes.data
+    assert library().trtgraft_upload(0, *addresses, source.size, None, send, status) == 0
+    np.testing.assert_array_equal(pinned, source)
+    return status.value, device
+
+
+def test_each_byte_is_sent_once_and_only_when_it_is_there_whoever_else_uploads():
+    random = np.random.default_rng(0)
+    sizes = [0, 1, 1 << 20, (1 << 20) + 1, *random.integers(1 << 23, size=20)]
+    sources = [random.integers(1, 256, size, np.uint8) for size in sizes]
+    with ThreadPoolExecutor(3) as pool:
+        for source, (status, device) in zip(sources, pool.map(uploaded, sources), strict=True):
+            assert status == 0
+            np.testing.assert_array_equal(device, source)
+
+
+def test_the_drivers_first_error_is_kept():
+    assert uploaded(np.ones(1 << 24, np.uint8), fails_at=0)[0] == 700

@@ -49,6 +49,12 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+@functools.cache
+def upload_function() -> Any:
+    """cuMemcpyHtoDAsync, for C code to call."""
+    return _library().cuMemcpyHtoDAsync_v2
+
+
 def elapsed_time(start: Any, end: Any) -> tuple[Any, float]:
     """cuEventElapsedTime. cuda-bindings 13 calls its `_v2`, which drivers before 12.8 lack."""
     milliseconds = ctypes.c_float()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import mmap
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from trtgraft import _library
 from trtgraft.cuda.context import Resource, current_context
-from trtgraft.cuda.driver import check, cu, device_attribute
+from trtgraft.cuda.driver import check, cu, device_attribute, upload_function
 from trtgraft.cuda.streams import DEFAULT_STREAM, order_after
 
 # Freed memory that the pool keeps. CUDA's default pool keeps none, and maps it anew each time.
@@ -124,6 +126,15 @@ def is_pinned(array: NDArray[Any]) -> bool:
 def upload(device: int, host: int, size: int, stream: int) -> None:
     if size:
         check(cu.cuMemcpyHtoDAsync(device, host, size, stream), "copy to the GPU")
+
+
+def upload_through(device: int, pinned: int, host: int, size: int, stream: int) -> None:
+    """Pageable memory goes by way of `pinned`, in pieces. It is free again on return."""
+    status, send = ctypes.c_int32(), upload_function()
+    _library.check(
+        _library.library().trtgraft_upload(device, pinned, host, size, stream, send, status)
+    )
+    check((cu.CUresult(status.value),), "copy to the GPU")
 
 
 def download(host: int, device: int, size: int, stream: int) -> None:

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from trtgraft import cuda
 from trtgraft.building.profile import Shape
-from trtgraft.cuda.memory import download, is_pinned, upload
+from trtgraft.cuda.memory import download, is_pinned, upload, upload_through
 from trtgraft.cuda.streams import synchronize
-from trtgraft.runtime.copying import copy_in_pieces
 
 ALIGNMENT = 256
 # Smaller arrays are staged side by side and sent together.
@@ -54,28 +53,23 @@ class Uploads:
         self.device = cuda.DeviceMemory(0)
 
     def send(self, packing: Packing, arrays: Sequence[NDArray[Any]], stream: int) -> bool:
-        """Says whether the stream has yet to read any of the arrays themselves."""
+        """The arrays have the packing's types. Says whether the stream has yet to read any."""
         if packing.size > self.host.size:
             size = _grown(packing.size, self.host.size)
             self.host, self.device = cuda.PinnedMemory(size), cuda.DeviceMemory(size)
         host, device, sent, borrows = self.host.pointer, self.device.pointer, 0, False
 
-        def send_piece(piece: NDArray[Any]) -> None:
-            address = piece.ctypes.data
-            upload(device + address - host, address, piece.nbytes, stream)
-
         for (shape, dtype, offset), array in zip(packing.places, arrays, strict=True):
-            target: NDArray[Any] = np.ndarray(shape, dtype, self.host.bytes, offset)
-            if target.nbytes < _LARGE_BYTES:
-                target[...] = array
+            if array.nbytes < _LARGE_BYTES or not array.flags.c_contiguous:
+                np.ndarray(shape, dtype, self.host.bytes, offset)[...] = array
                 continue
             upload(device + sent, host + sent, offset - sent, stream)
-            sent = offset + target.nbytes
-            if array.flags.c_contiguous and is_pinned(array):
-                upload(device + offset, array.ctypes.data, array.nbytes, stream)
+            address, sent = array.ctypes.data, offset + array.nbytes
+            if is_pinned(array):
+                upload(device + offset, address, array.nbytes, stream)
                 borrows = True
             else:
-                copy_in_pieces(target, array, send_piece)
+                upload_through(device + offset, host + offset, address, array.nbytes, stream)
         upload(device + sent, host + sent, packing.size - sent, stream)
         return borrows
 
