@@ -66,6 +66,12 @@ def test_a_classifier_gives_its_top_classes(folder, photos):
     assert both["top"][0]["score"] == pytest.approx(1 / 8, abs=0.01)
 
 
+def test_one_picture_gets_a_folder_too(folder, photos):
+    flags = f"--frame={FRAME}", "--nms=auto", "--inputs", photos / "a both.png"
+    _, (both,) = run(folder, finder(), *flags)
+    assert [each["name"] for each in both["detections"]] == NAMES
+
+
 def test_results_never_overwrite_the_pictures(folder, photos):
     outcome = run_cli("run", saved(finder(), folder), "--inputs", photos, "-o", photos, "--draw")
     assert outcome.status == 2 and "holds the pictures" in " ".join(outcome.stderr.split())

@@ -39,13 +39,14 @@ def run(
 ) -> None:
     """Run a model or an engine on one set of --inputs, or on a folder of pictures."""
     from trtgraft.api.session import Session
+    from trtgraft.inputs.files import names_picture
 
     if not (inputs := options.pop("inputs", None)):
         raise InputError("give the inputs to run on with --inputs")
     if draw and output.suffix == ".npz":
         raise InputError("--draw writes pictures, so -o must name a folder")
     show_log("trtgraft.build", "trtgraft.run")
-    is_many = any(Path(each).is_dir() for each in inputs) and output.suffix != ".npz"
+    has_pictures = any(p.is_dir() or (p.is_file() and names_picture(p)) for p in map(Path, inputs))
     with ExitStack() as stack:
         update = stack.enter_context(progress(f"Running {model.name}"))
 
@@ -53,7 +54,7 @@ def run(
             settings = {"allow_host_code": allow_host_code, "progress": update, **options}
             return stack.enter_context(Session(source, device, **settings))
 
-        if draw or is_many:
+        if draw or (has_pictures and output.suffix != ".npz"):
             lines = _on_pictures(open_session, model, inputs, output, options, draw, update)
         else:
             lines = _once(open_session, model, inputs, output, options)

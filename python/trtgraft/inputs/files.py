@@ -23,12 +23,15 @@ _FOLDER_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM"
 _DEEP = re.compile(r";16[BLN]")
 
 
+def names_picture(path: Path) -> bool:
+    return Image.registered_extensions().get(path.suffix.lower()) in _FOLDER_FORMATS
+
+
 def files_in(folder: Path, *, arrays: bool = True) -> list[Path]:
     """The pictures in a folder, and its arrays too if so told, by name."""
-    formats = Image.registered_extensions()
-    suffixes = {suffix for suffix in formats if formats[suffix] in _FOLDER_FORMATS}
-    suffixes |= {".npz", ".npy"} if arrays else set()
-    named = (p for p in folder.iterdir() if p.suffix.lower() in suffixes and p.name[0] != ".")
+    others = (".npz", ".npy") if arrays else ()
+    visible = (path for path in folder.iterdir() if path.name[0] != ".")
+    named = (path for path in visible if names_picture(path) or path.suffix.lower() in others)
     if not (files := [path for path in named if not path.is_dir()]):
         kinds = ".npz file, .npy file or picture" if arrays else "picture"
         raise InputError(f"The folder {folder} holds no {kinds}.")
