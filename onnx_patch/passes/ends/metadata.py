@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -44,11 +45,16 @@ class Metadata:
         )
 
 
+def value_of(text: str) -> Any:
+    """Ultralytics writes each value as Python prints it."""
+    with contextlib.suppress(MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+        if text.startswith(("[", "{", "(")) or text.isdigit() or text in ("True", "False"):
+            return ast.literal_eval(text)
+    return text
+
+
 def _literal(texts: Mapping[str, str], key: str, kind: type) -> Any:
-    try:
-        value = ast.literal_eval(texts.get(key, ""))
-    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
-        return kind()
+    value = value_of(texts.get(key, ""))
     return value if isinstance(value, kind) else kind()
 
 

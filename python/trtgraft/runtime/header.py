@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import json
 from typing import Any
 
 import onnx
 
+from onnx_patch.passes.ends.metadata import value_of
 from trtgraft.building.options import BuildOptions
 from trtgraft.errors import InputError
 
@@ -39,7 +39,7 @@ def header_for(model: onnx.ModelProto, options: BuildOptions) -> bytes:
             "Ultralytics does its own steps around the network, so --header ultralytics goes "
             "with none of --frame, --nms and --outputs."
         )
-    metadata = {entry.key: _value(entry.value) for entry in model.metadata_props}
+    metadata = {entry.key: value_of(entry.value) for entry in model.metadata_props}
     if missing := [key for key in _NEEDED if key not in metadata]:
         raise InputError(
             f"--header ultralytics needs a file that Ultralytics exported: this one's metadata "
@@ -47,11 +47,3 @@ def header_for(model: onnx.ModelProto, options: BuildOptions) -> bytes:
         )
     text = json.dumps(metadata, default=str).encode()
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
-
-
-def _value(text: str) -> Any:
-    """An ONNX file holds each value as Python prints it."""
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if text.startswith(("[", "{", "(")) or text.isdigit() or text in ("True", "False"):
-            return ast.literal_eval(text)
-    return text
