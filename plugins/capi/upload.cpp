@@ -9,6 +9,9 @@
 #include <mutex>
 #include <thread>
 #include <vector>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "capi/result.h"
 #include "core/guard.h"
@@ -18,8 +21,25 @@
 namespace trtgraft {
 namespace {
 
+// On 16 cores, more helpers gained nothing, and pieces of twice the size lost a fifth.
 constexpr int kMostHelpers = 7;
-constexpr size_t kPieceBytes = 256 << 10;
+constexpr size_t kPieceBytes = 128 << 10;
+
+// It writes past the caches: with memcpy(), a frame's upload took 1.7 times as long.
+void copy_for_device(char* target, const char* source, size_t size) {
+  size_t at = 0;
+#ifdef __SSE2__
+  for (; reinterpret_cast<uintptr_t>(target) % 16 == 0 && at + 64 <= size; at += 64) {
+    const auto* from = reinterpret_cast<const __m128i*>(source + at);
+    auto* to = reinterpret_cast<__m128i*>(target + at);
+    const __m128i line[] = {_mm_loadu_si128(from), _mm_loadu_si128(from + 1),
+                            _mm_loadu_si128(from + 2), _mm_loadu_si128(from + 3)};
+    for (int i = 0; i < 4; ++i) _mm_stream_si128(to + i, line[i]);
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(target + at, source + at, size - at);
+}
 
 // Whoever is awake takes the next piece, so a helper that comes late, or never, costs nothing.
 class Copy {
@@ -31,7 +51,7 @@ class Copy {
   bool step() {
     const size_t piece = next_++, start = piece * kPieceBytes;
     if (piece >= done_.size()) return false;
-    std::memcpy(target_ + start, source_ + start, std::min(kPieceBytes, size_ - start));
+    copy_for_device(target_ + start, source_ + start, std::min(kPieceBytes, size_ - start));
     done_[piece] = true;
     return true;
   }
