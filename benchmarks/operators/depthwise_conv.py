@@ -1,6 +1,6 @@
 """The depthwise layers of NAFNet, ConvNeXt-T and EfficientNet-B0, in fp16 and channels-last.
 
-"Conv alone" is PyTorch's convolution, through cuDNN, with no bias and nothing after it.
+Each runs with what follows it in its model, and alone. There the peer is cuDNN, with no bias.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,6 @@ from benchmarks.harness import Case
 
 # The batch, the channels, the side, the filter's size, the stride and what follows.
 WORKLOADS = [
-    (1, 64, 1024, 3, 1, ""),
     *((1, 64 << level, 1024 >> level, 3, 1, "gate mean") for level in range(5)),
     *((1, 64 << level, 1024 >> level, 1, 1, "gate") for level in (0, 3)),
     *((8, 96 << level, 56 >> level, 7, 1, "norm") for level in range(4)),
@@ -67,15 +66,13 @@ def _case(batch: int, channels: int, side: int, size: int, stride: int, ending: 
             "optional_inputs": "norm" if ending == "norm" else "",
             **{flag: int(flag in ending) for flag in ("gate", "mean")},
         },
-        {
-            "Conv alone": lambda: convolve(x, halves[0], None),
-            "PyTorch": lambda: by_steps(x, *halves),
-        },
+        {"PyTorch": lambda: by_steps(x, *halves) if ending else convolve(x, halves[0], None)},
         reference=lambda: by_steps(x.float(), *exact)[0],
         compiled=lambda x, *_: by_steps(x, *halves),
     )
 
 
 def cases() -> Iterator[Case]:
-    for workload in WORKLOADS:
-        yield _case(*workload)
+    for batch, channels, side, size, stride, ending in WORKLOADS:
+        for each in (ending, "") if size > 1 else (ending,):
+            yield _case(batch, channels, side, size, stride, each)

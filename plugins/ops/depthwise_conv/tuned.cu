@@ -21,7 +21,7 @@
 namespace trtgraft::depthwise_conv {
 namespace {
 
-constexpr int kPack = 4, kRun = 8;
+constexpr int kPack = 4, kRun = 8, kShortRun = 7;
 // A norm needs all of a pixel's channels in one block. Other blocks are nearer the usual size.
 constexpr int kMostThreads = 256, kUsualThreads = 128;
 // Without a norm. The columns fill a cache line in 16 bits.
@@ -39,7 +39,8 @@ constexpr int kStripWidth = 4, kLeastStrip = 8, kMostStrip = 64;
 constexpr int kStripBlocks = 3, kRowsAhead = 4;
 
 // By pixel, then by channel.
-using Values = float[kRun * kPack];
+template <int Run>
+using Values = float[Run * kPack];
 
 struct Plan {
   Geometry g;
@@ -47,7 +48,7 @@ struct Plan {
   int size, height, width, channels, stride;
   int out_height, out_width, out_channels, out_stride;
   // With a gate, the columns after the `writers` take the second half of the channels.
-  int writers, rows, rounds;
+  int writers, rows, rounds, run;
   // Of an image. A tile is what a block takes in all its rounds.
   int runs;
   // A strip's height. Where there are strips, they count as the runs.
@@ -103,10 +104,10 @@ __device__ __forceinline__ void load_row(const T* row, int stride, uint32_t colu
 }
 
 // Adds the products of a K x K filter at stride S. `x` and `taps` point at the thread's channels.
-template <typename T, int K, int S>
+template <typename T, int Run, int K, int S>
 __device__ __forceinline__ void convolve(const Plan& p, const T* x, const float* taps, int top,
-                                         int left, bool active, Values& values) {
-  constexpr int kSpan = (kRun - 1) * S + K;
+                                         int left, bool active, Values<Run>& values) {
+  constexpr int kSpan = (Run - 1) * S + K;
   // The rows that are loaded together. Memory bounds the 3x3 filter, and registers the others.
   constexpr int kRows = K == 3 && S == 1 && sizeof(T) == 2 ? K : 1;
   const uint32_t columns = active ? columns_inside<kSpan>(p, left) : 0;
@@ -125,7 +126,7 @@ __device__ __forceinline__ void convolve(const Plan& p, const T* x, const float*
       for (int k = 0; k < K; ++k) {
         const auto tap = load_pack<kPack>(ahead(taps, r * K + k, p.channels));
 #pragma unroll
-        for (int i = 0; i < kRun * kPack; ++i) {
+        for (int i = 0; i < Run * kPack; ++i) {
           values[i] += item_of<T>(packs[r][i / kPack * S + k], i % kPack) * tap.item[i % kPack];
         }
       }
@@ -134,14 +135,14 @@ __device__ __forceinline__ void convolve(const Plan& p, const T* x, const float*
   }
 }
 
-template <typename T, int K = 1, typename... Arguments>
+template <typename T, int Run, int K = 1, typename... Arguments>
 __device__ __forceinline__ void convolve_any(const Plan& p, Arguments&&... arguments) {
   if (p.size != K) {
-    if constexpr (K < 9) convolve_any<T, K + 2>(p, arguments...);
+    if constexpr (K < 9) convolve_any<T, Run, K + 2>(p, arguments...);
   } else if (K == 1 || p.g.stride == 1) {
-    convolve<T, K, 1>(p, arguments...);
+    convolve<T, Run, K, 1>(p, arguments...);
   } else {
-    convolve<T, K, 2>(p, arguments...);
+    convolve<T, Run, K, 2>(p, arguments...);
   }
 }
 
@@ -149,13 +150,15 @@ __device__ __forceinline__ void convolve_any(const Plan& p, Arguments&&... argum
 GRAFT_HD int moments_pitch(int threads) { return threads + kTeam; }
 
 // Each row of threads holds all the channels of its pixels. The whole block must call this.
-__device__ __forceinline__ void normalise(const Plan& p, int row, int channel, Values& values) {
+template <int Run>
+__device__ __forceinline__ void normalise(const Plan& p, int row, int channel,
+                                          Values<Run>& values) {
   const int pitch = moments_pitch(blockDim.x), columns = p.columns.value();
   // For each pixel of the run and each thread, a mean and a sum of squared distances from it. Then
   // for each of the block's pixels, a mean and a gain.
-  float2 *parts = shared_memory<float2>(), *wholes = parts + kRun * pitch;
+  float2 *parts = shared_memory<float2>(), *wholes = parts + Run * pitch;
 #pragma unroll
-  for (int pixel = 0; pixel < kRun; ++pixel) {
+  for (int pixel = 0; pixel < Run; ++pixel) {
     const float* own = values + pixel * kPack;
     float mean = 0, squares = 0;
 #pragma unroll
@@ -168,11 +171,13 @@ __device__ __forceinline__ void normalise(const Plan& p, int row, int channel, V
   const auto shift = load_pack<kPack>(p.g.norm.as<const float>() + p.channels + channel);
   __syncthreads();
 
-  static_assert(kRun % (kWarp / kTeam) == 0, "a warp's teams must leave the loop together");
+  // A warp's teams must leave the loop together, so the last ones may repeat a pixel.
+  const int pixels = p.rows * Run, turns = round_up(pixels, kWarp / kTeam);
   const float share = __frcp_rn(columns);
 #pragma unroll 1
-  for (int pixel = threadIdx.x / kTeam; pixel < p.rows * kRun; pixel += blockDim.x / kTeam) {
-    const float2* own = parts + pixel % kRun * pitch + pixel / kRun * columns;
+  for (int turn = threadIdx.x / kTeam; turn < turns; turn += blockDim.x / kTeam) {
+    const int pixel = min(turn, pixels - 1);
+    const float2* own = parts + pixel % Run * pitch + pixel / Run * columns;
     float mean = 0, squares = 0;
 #pragma unroll 4
     for (int i = threadIdx.x % kTeam; i < columns; i += kTeam) mean += own[i].x;
@@ -182,13 +187,13 @@ __device__ __forceinline__ void normalise(const Plan& p, int row, int channel, V
       squares += own[i].y * (1.0f / kPack) + (own[i].x - mean) * (own[i].x - mean);
     }
     const float gain = rsqrtf(warp_sum(squares, kTeam) * share + static_cast<float>(p.g.epsilon));
-    if (threadIdx.x % kTeam == 0) wholes[pixel] = {mean, gain};
+    if (threadIdx.x % kTeam == 0 && turn < pixels) wholes[pixel] = {mean, gain};
   }
   __syncthreads();
 
 #pragma unroll
-  for (int i = 0; i < kRun * kPack; ++i) {
-    const float2 whole = wholes[min(row, p.rows - 1) * kRun + i / kPack];
+  for (int i = 0; i < Run * kPack; ++i) {
+    const float2 whole = wholes[min(row, p.rows - 1) * Run + i / kPack];
     values[i] = (values[i] - whole.x) * whole.y * scale.item[i % kPack] + shift.item[i % kPack];
   }
 }
@@ -254,7 +259,7 @@ __device__ __forceinline__ void add_columns(const Plan& p, const Place& at) {
   }
 }
 
-template <typename T>
+template <typename T, int Run>
 __global__ void __launch_bounds__(kMostThreads, 2) convolve_runs(const __grid_constant__ Plan p) {
   // Otherwise each row of a filter would wait for memory in turn.
   constexpr int kLine = 128 / sizeof(float);
@@ -273,15 +278,16 @@ __global__ void __launch_bounds__(kMostThreads, 2) convolve_runs(const __grid_co
     uint32_t band = min(run, p.runs - 1);
     const uint32_t place = p.band.split(band);
     const uint32_t band_height = min(p.rows, p.out_height - static_cast<int>(band) * p.rows);
-    const int x = place / band_height * kRun, y = band * p.rows + place % band_height;
+    const int x = place / band_height * Run, y = band * p.rows + place % band_height;
 
-    Values values;
+    Values<Run> values;
     const auto bias = load_pack<kPack>(p.g.bias.as<const float>() + at.channel);
 #pragma unroll
-    for (int i = 0; i < kRun * kPack; ++i) values[i] = bias.item[i % kPack];
-    convolve_any<T>(p, at.first_of<const T>(p.g.x), p.g.weight.as<const float>() + at.channel,
-                    y * p.g.stride - p.g.pad_top, x * p.g.stride - p.g.pad_left, active, values);
-    if (p.g.norm.present()) normalise(p, at.row, at.channel, values);
+    for (int i = 0; i < Run * kPack; ++i) values[i] = bias.item[i % kPack];
+    convolve_any<T, Run>(p, at.first_of<const T>(p.g.x), p.g.weight.as<const float>() + at.channel,
+                         y * p.g.stride - p.g.pad_top, x * p.g.stride - p.g.pad_left, active,
+                         values);
+    if (p.g.norm.present()) normalise<Run>(p, at.row, at.channel, values);
     activate_and_gate(p, at.is_writer, values);
 
     Sums sums = p.g.mean.present() ? shared_memory<Sums>()[threadIdx.x] : Sums{};
@@ -413,6 +419,9 @@ struct Staging {
 // Each of these shares out `lines` slabs, of all images, and sets the rows, runs, band and tiles.
 void cut_into_runs(Plan& p, int64_t lines, int multiprocessors) {
   const int columns = p.columns.value();
+  // The maps of a picture of 224 pixels are multiples of 7 wide.
+  const bool is_shorter = divide_up(p.out_width, kShortRun) == divide_up(p.out_width, kRun);
+  p.run = is_shorter && p.g.x.type == DType::kFloat16 ? kShortRun : kRun;
   p.runs = runs_of(p.g.y);
   p.rows = std::min(std::max(kUsualThreads / columns, p.g.norm.present() ? 1 : kLeastRows), p.runs);
   const int64_t steps = divide_up(p.runs, p.rows);
@@ -471,7 +480,9 @@ Status launch(const Call& call, const Geometry& g, Launched& launched) {
   return with_tuned_type(g.x.type, [&](auto element) {
     using T = decltype(element);
     launched.kernel = slides ? "strips" : "runs";
-    const auto kernel = slides ? convolve_strips<T> : convolve_runs<T>;
+    const auto kernel = slides               ? convolve_strips<T>
+                        : p.run == kShortRun ? convolve_runs<__half, kShortRun>
+                                             : convolve_runs<T, kRun>;
     kernel<<<blocks, threads, shared, call.stream>>>(p);
     GRAFT_TRY(check_launch());
     return g.mean.present() ? finish_means(call, p.sums) : Status();
