@@ -49,11 +49,11 @@ def test_layers_and_skips_get_pairs_and_the_last_layer_none():
     assert 1e-3 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.04
 
 
-def test_no_pair_goes_inside_a_silu_or_between_it_and_a_sum():
+def test_no_pair_goes_inside_a_silu_and_one_between_it_and_a_sum():
     model = placed(split_and_joined(), Release((8, 6)))
     ports = {name: list(inputs) for name, inputs in scales(model).items()}
     layers = {name: [0, 1] for name in ("stem", "a", "b", "mix")}
-    assert ports == layers | {"split": [0], "sum": [0], "join": [0, 1, 2]}
+    assert ports == layers | {"split": [0], "sum": [0, 1], "join": [0, 1, 2]}
     assert "Round" not in op_types(model)
 
 
@@ -79,14 +79,25 @@ def test_a_neck_shares_one_scale_and_gets_no_plugin():
     assert "Resize" in op_types(model)
 
 
-@pytest.mark.parametrize("is_summed", [False, True])
-def test_a_depthwise_layer_is_in_int8_only_between_others(is_summed):
+def test_a_scaled_branch_is_still_summed_inside_its_convolution():
+    net = Network()
+    net.constants["fifth"] = np.float32(0.2)
+    x = net.conv("first", "x")
+    y = net.add("Mul", "scaled", "fifth", net.conv("branch", x, relu=False))
+    y = net.conv("after", net.add("Add", "sum", y, x))
+    assert list(scales(placed(net.model(net.conv("head", y))))["sum"]) == [1]
+
+
+@pytest.mark.parametrize("ending", ["relu", "silu", "sum"])
+def test_a_depthwise_layer_is_in_int8_only_between_others(ending):
     net = Network()
     x = net.conv("first", "x")
-    y = net.conv("depthwise", x, group=16, relu=not is_summed)
-    y = net.conv("after", net.add("Add", "sum", y, x) if is_summed else y)
+    y = net.conv("depthwise", x, group=16, relu=ending == "relu")
+    if ending == "silu":
+        y = net.add("Mul", "silu", y, net.add("Sigmoid", "gate", y))
+    y = net.conv("after", net.add("Add", "sum", y, x) if ending == "sum" else y)
     found = scales(placed(net.model(net.conv("head", y))))
-    assert set(found) == {"first", "after"} | (set() if is_summed else {"depthwise"})
+    assert set(found) == {"first", "after"} | (set() if ending == "sum" else {"depthwise"})
 
 
 def test_narrow_layers_stay_in_floats_but_for_the_first():

@@ -20,8 +20,8 @@ PRODUCTS = ("Gemm", "MatMul")
 FEWEST_CHANNELS = 16
 
 _OPERATORS = (*CONVOLUTIONS, *PRODUCTS)
-_PLAIN = ("BatchNormalization", "Clip", "Relu")
-_EPILOGUE = (*_PLAIN, *ELEMENTWISE, "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu")
+_ACTIVATIONS = ("Clip", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Relu")
+_EPILOGUE = ("BatchNormalization", *ELEMENTWISE, *_ACTIVATIONS)
 
 
 def weighted_layers(graph: Graph) -> list[Node]:
@@ -132,14 +132,13 @@ def _is_point(tensor: Tensor) -> bool:
 
 
 def _is_depthwise_between(
-    graph: Graph, layer: Node, dense: Collection[Node], owner: dict[str, Node]
+    graph: Graph, layer: Node, dense: set[Node], owner: dict[str, Node]
 ) -> bool:
     """It gains only by sparing its neighbours a copy. Before a sum, 8.6 has no kernel for it."""
     weight = layer.inputs[1].shape
     is_depthwise = layer.op == "Conv" and tuple(weight[:2]) == (layer.attrs.get("group"), 1)
     if not (is_depthwise and _has_float_weight(graph, layer)):
         return False
-    reader = graph.sole_consumer(layer.outputs[0])
-    while reader and reader.is_op(*_PLAIN):
-        reader = graph.sole_consumer(reader.outputs[0])
-    return reader in dense and owner.get(layer.inputs[0].name) in dense
+    own = {n for n in graph.main.nodes if n.outputs and owner.get(n.outputs[0].name) is layer}
+    readers = {reader for node in own for reader in graph.consumers(node.outputs[0])} - own
+    return bool(readers) and readers <= dense and owner.get(layer.inputs[0].name) in dense

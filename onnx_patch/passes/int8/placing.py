@@ -85,7 +85,10 @@ def _is_map(graph: Graph, tensor: Tensor) -> bool:
 
 
 def _skips(graph: Graph, layers: Sequence[Node]) -> Iterator[Port]:
-    """TensorRT adds them inside the convolution, if they are in int8 and its result is not."""
+    """TensorRT adds them inside the convolution, if they are in int8 and its result is not.
+
+    After an activation it cannot, and without a pair of its own the convolution would write floats.
+    """
     owner = owners(graph)
     convolutions = {n for n in layers if n.op == "Conv" and n.attrs.get("group", 1) == 1}
     read = {layer.inputs[0].name for layer in layers}
@@ -97,7 +100,18 @@ def _skips(graph: Graph, layers: Sequence[Node]) -> Iterator[Port]:
             is_at_hand = skip.name in read or owner.get(skip.name) in convolutions
             if is_fused and is_at_hand and _is_map(graph, skip) and skip.shape == main.shape:
                 yield node, index
+                if _is_activated(graph, main):
+                    yield node, 1 - index
                 break
+
+
+def _is_activated(graph: Graph, tensor: Tensor) -> bool:
+    """Whether more than a scale and a shift lie between it and its convolution."""
+    while (node := graph.producer(tensor)) and node.is_op("Add", "BatchNormalization", "Mul"):
+        tensor, *others = (each for each in node.inputs if not graph.is_fixed(each))
+        if others:
+            return True
+    return not (node and node.is_op("Conv"))
 
 
 def _pair(graph: Graph, tensor: Tensor, largest: npt.ArrayLike, **attributes: Any) -> Tensor:
