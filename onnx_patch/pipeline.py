@@ -18,7 +18,14 @@ from onnx_patch.passes import barriers, constants, lower, plugins, precision, wo
 from onnx_patch.passes.bounded import walk as bounded
 from onnx_patch.passes.ends import answers, frame, nms, outputs
 from onnx_patch.passes.int8 import halves, placing, restoring
-from onnx_patch.passes.optimise import branches, decoders, linear_layers, picked_rows, token_layers
+from onnx_patch.passes.optimise import (
+    branches,
+    decoders,
+    linear_layers,
+    picked_rows,
+    token_layers,
+    upsampling,
+)
 from onnx_patch.report import Entry, Obstacle, Report
 from onnx_patch.target import Target
 
@@ -64,6 +71,7 @@ PASSES = (
     Pass(Stage.MATCH, "constants", constants.precompute),
     Pass(Stage.MATCH, _WORKAROUND, workarounds.after_matching),
     Pass(Stage.OPTIMISE, "merge_convolutions", branches.merge),
+    Pass(Stage.OPTIMISE, "upsampling", upsampling.transpose_convolutions),
     Pass(Stage.OPTIMISE, "pick_rows", picked_rows.pick_first),
     Pass(Stage.PRECISION, "", barriers.mark_outputs),
     Pass(Stage.PRECISION, "precision", precision.convert),
