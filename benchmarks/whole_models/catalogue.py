@@ -67,6 +67,7 @@ MODELS = {
     "vit": Model("ViT-B/16", (32, 3, 224, 224), (2, 3, 64, 64)),
     "vae": Model("Stable Diffusion's VAE decoder", (1, 4, 64, 64), (1, 4, 8, 12)),
     "resnet50": Model("ResNet-50", (32, 3, 224, 224), (2, 3, 96, 128)),
+    "yolo11": Model("YOLO11s", (16, 3, 640, 640), (2, 3, 96, 128)),
 }
 
 

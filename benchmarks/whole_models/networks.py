@@ -385,3 +385,14 @@ def vae(small: bool) -> Network:
 def resnet50(small: bool) -> Network:
     sizes = {"layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16)} if small else {}
     return Network(timm.create_model("resnet50", **sizes))
+
+
+def yolo11(small: bool) -> Network:
+    """Set up as Ultralytics' exporter does."""
+    from ultralytics.nn.tasks import DetectionModel
+
+    model = DetectionModel("yolo11n.yaml" if small else "yolo11s.yaml", verbose=False)
+    model.model[-1].export, model.model[-1].format = True, "onnx"
+    for layer in model.modules():
+        layer.forward = getattr(layer, "forward_split", layer.forward)
+    return Network(model)
