@@ -54,11 +54,31 @@ def test_near_misses_stay(change):
     assert not resized_and_convolved(**change)
 
 
+def test_a_resize_that_no_plugin_takes_stays():
+    nodes = [
+        make_node("Upsample", ["x"], ["large"], scales=[1.0, 1.0, 1.3333, 1.3333]),
+        make_node("Conv", ["large", "w"], ["y"], pads=[1] * 4),
+    ]
+    model = make_model(nodes, {"x": [2, 36, "h", "w"]}, ["y"], {"w": noise(5, 36, 3, 3)}, opset=8)
+    shapes = {"min_shapes": {"x": (2, 36, 2, 2)}, "opt_shapes": {"x": IMAGE["x"].shape}}
+    result = prepared(model, IMAGE, precision="fp16", max_shapes={"x": (2, 36, 9, 9)}, **shapes)
+    assert "ConvTranspose" not in op_types(result.model)
+
+
+def shuffled(last, factor=2, mode="CRD"):
+    nodes = [
+        make_node("Conv", ["x", "w"], ["deep"]),
+        make_node("DepthToSpace", ["deep"], ["large"], blocksize=factor, mode=mode),
+        make_node(last, ["large", "v"], ["y"]),
+    ]
+    return rewritten(nodes, {"w": noise(72, 36, 1, 1), "v": noise(2, 72 // factor**2, 1, 1)})
+
+
 @pytest.mark.parametrize("mode", ["CRD", "DCR"])
 @pytest.mark.parametrize("factor", [2, 3])
 def test_pixels_are_shuffled_as_depth_to_space_does(mode, factor):
-    nodes = [
-        make_node("Conv", ["x", "w"], ["deep"]),
-        make_node("DepthToSpace", ["deep"], ["y"], blocksize=factor, mode=mode),
-    ]
-    assert rewritten(nodes, {"w": noise(72, 36, 1, 1)})
+    assert shuffled("Conv", factor, mode)
+
+
+def test_a_shuffle_stays_where_an_overflow_would_not_spread_anyway():
+    assert not shuffled("Min")

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnx_patch.errors import ModelError, Refusal
 from onnx_patch.graph.dims import product
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
@@ -61,8 +62,11 @@ def transpose_convolutions(graph: Graph, target: Target) -> Iterator[Entry]:
             _write(graph, resize.inputs[0], node, _spread(layer.weight), layer.bias, 2, 1)
 
     for node in roots(graph, target, "DepthToSpace")[0]:
-        x = node.inputs[0]
+        x, reader = node.inputs[0], sole_reader(graph, node.outputs[0])
         if node in wide or not written_by(graph, x, "Conv") or x.dtype not in DATA_TYPES:
+            continue
+        # Products spread an infinity to other channels, which a convolution would do anyway.
+        if not (reader and reader.is_op("Conv") and reader.attrs.get("group", 1) == 1):
             continue
         channels = x.shape[1] if len(x.shape or ()) == 4 else None
         if isinstance(channels, int) and channels <= _MOST_SHUFFLED_CHANNELS and pays(x):
@@ -77,7 +81,10 @@ def transpose_convolutions(graph: Graph, target: Target) -> Iterator[Entry]:
 
 
 def _doubles(graph: Graph, resize: Node) -> bool:
-    x, plugin = resize.inputs[0], as_plugin(graph, resize)
+    try:
+        x, plugin = resize.inputs[0], as_plugin(graph, resize)
+    except (ModelError, Refusal):
+        return False
     if plugin is None or x.shape is None or len(x.shape) != 4 or plugin.inputs[0] is not x:
         return False
     settings = plugin.attributes
