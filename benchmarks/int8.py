@@ -53,6 +53,7 @@ def free_plan(model: onnx.ModelProto, level: int, cache: Path) -> bytes:
             if tensor.dtype == tensorrt.module.float32:
                 tensor.dynamic_range = (-4.0, 4.0)
         plan = builder.build_serialized_network(network, config)
+        timing_cache.save(config, cache)
     if plan is None:
         raise SystemExit("TensorRT built no engine with int8 allowed everywhere")
     return bytes(memoryview(plan))
