@@ -18,6 +18,16 @@ class Convolution:
     bias: Array
 
 
+def is_plain_3x3(conv: Node) -> bool:
+    """Whether it is dense and undilated, and pads so that the map keeps its size."""
+    usual = {"strides": [1, 1], "dilations": [1, 1], "group": 1, "auto_pad": "NOTSET"}
+    return (
+        tuple(conv.inputs[1].shape or ())[2:] == (3, 3)
+        and conv.attrs.get("pads") == [1, 1, 1, 1]
+        and all(conv.attrs.get(name, value) == value for name, value in usual.items())
+    )
+
+
 def read_convolution(graph: Graph, node: Node) -> Convolution | None:
     """None for a quantised one too, whose weights are computed."""
     if not node.is_op("Conv") or not is_well_formed(graph, node):

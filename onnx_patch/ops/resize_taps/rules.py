@@ -12,6 +12,7 @@ import numpy as np
 from onnx_patch.errors import Refusal
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import Array, Node, Tensor
+from onnx_patch.matching.convolution import is_plain_3x3
 from onnx_patch.matching.rule import Match, Rule
 from onnx_patch.matching.sources import plugin_behind, require_private
 from onnx_patch.matching.validity import on_well_formed
@@ -29,7 +30,7 @@ _TAPS_SAVING = 15 * 10**9
 def _check(graph: Graph, conv: Node) -> Match | None:
     joined, output = conv.inputs[0], conv.outputs[0]
     found = plugin_behind(graph, joined, "GraftResizeConcat")
-    if not found or not _is_plain_3x3(graph, conv):
+    if not found or not graph.is_constant(conv.inputs[1]) or not is_plain_3x3(conv):
         return None
     concat, resize = found
     coordinates = resize.attributes.get("coordinate_transformation_mode", "half_pixel")
@@ -58,16 +59,6 @@ def _image(x: Input) -> tuple[int, ...]:
     """Channels, height and width, or nothing unless all are static."""
     extents = tuple(dim for dim in (x.shape or ())[1:] if isinstance(dim, int))
     return extents if len(extents) == 3 else ()
-
-
-def _is_plain_3x3(graph: Graph, conv: Node) -> bool:
-    usual = {"strides": [1, 1], "dilations": [1, 1], "group": 1, "auto_pad": "NOTSET"}
-    return (
-        graph.is_constant(conv.inputs[1])
-        and tuple(conv.inputs[1].shape[2:]) == (3, 3)
-        and conv.attrs.get("pads") == [1, 1, 1, 1]
-        and all(conv.attrs.get(name, value) == value for name, value in usual.items())
-    )
 
 
 def _base(graph: Graph, conv: Node, parts: list[tuple[Input, Array]]) -> Deferred:

@@ -18,7 +18,7 @@ from onnx_patch.graph.dims import product
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.expressions import Expression
 from onnx_patch.graph.ir import DATA_TYPES, Array, Node, Tensor
-from onnx_patch.matching.convolution import read_convolution
+from onnx_patch.matching.convolution import is_plain_3x3, read_convolution
 from onnx_patch.matching.walking import has_shape, sole_reader, written_by
 from onnx_patch.passes.optimise.choosing import roots
 from onnx_patch.passes.precision import kept_in_fp32
@@ -29,7 +29,6 @@ from onnx_patch.target import Target
 # The smallest enlarged map, and the widest shuffle, at which a gain was measured.
 _LEAST_ELEMENTS = 1 << 23
 _MOST_SHUFFLED_CHANNELS = 256
-_PLAIN_3X3 = {"strides": [1, 1], "dilations": [1, 1], "group": 1, "auto_pad": "NOTSET"}
 # The coordinates and roundings with which a doubled axis repeats each pixel.
 _REPEATING = {("asymmetric", "floor"), ("tf_half_pixel_for_nn", "floor")} | {
     (coordinates, f"round_prefer_{side}")
@@ -52,9 +51,8 @@ def transpose_convolutions(graph: Graph, target: Target) -> Iterator[Entry]:
         resize = written_by(graph, node.inputs[0], "Resize", "Upsample")
         if not resize or resize not in allowed or not wide.isdisjoint([node, resize]):
             continue
-        is_plain = all(node.attrs.get(name, value) == value for name, value in _PLAIN_3X3.items())
-        layer = is_plain and node.attrs.get("pads") == [1] * 4 and read_convolution(graph, node)
-        if not layer or layer.weight.shape[2:] != (3, 3) or not _doubles(graph, resize):
+        layer = read_convolution(graph, node)
+        if not layer or not is_plain_3x3(node) or not _doubles(graph, resize):
             continue
         if sole_reader(graph, node.inputs[0]) and pays(node.inputs[0]):
             yield changed(node, "it upsamples as it convolves", for_speed=True)
