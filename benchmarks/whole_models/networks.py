@@ -393,6 +393,9 @@ def yolo11(small: bool) -> Network:
 
     model = DetectionModel("yolo11n.yaml" if small else "yolo11s.yaml", verbose=False)
     model.model[-1].export, model.model[-1].format = True, "onnx"
+    # The boxes would barely leave their anchors.
+    for branch in model.model[-1].cv2:
+        branch[-1].weight.data *= 2
     for layer in model.modules():
         layer.forward = getattr(layer, "forward_split", layer.forward)
     return Network(model)

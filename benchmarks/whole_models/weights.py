@@ -1,6 +1,5 @@
 """Makes random weights as steady as trained ones, so that an error in the outputs means a fault."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,9 +53,6 @@ def steady(model: Any) -> None:
         elif name.endswith("cross_attn.out_proj"):
             # Mask2Former masks this attention by a threshold, which rounding sometimes crosses.
             layer.weight.mul_(0.03)
-        elif re.search(r"\.cv2\.\d\.2$", name):
-            # YOLO's boxes would barely leave their anchors.
-            layer.weight.mul_(2)
         elif name.endswith("enc_score_head"):
             _separate_ranks(layer, model.config.num_queries)
 
