@@ -78,7 +78,14 @@ def test_every_filter_and_activation(dtype, ending):
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize(
     "shape",
-    [(3, 8, 1, 1), (1, 96, 7, 7), (2, 200, 3, 31), (1, 144, 21, 5), (1, 1024, 2, 9)],
+    [
+        (3, 8, 1, 1),
+        (1, 96, 7, 7),
+        (2, 200, 3, 31),
+        (2, 200, 3, 33),
+        (1, 144, 21, 5),
+        (1, 1024, 2, 9),
+    ],
     ids=str,
 )
 def test_ragged_slabs_runs_and_bands(ending, shape):
