@@ -129,7 +129,7 @@ def upload(device: int, host: int, size: int, stream: int) -> None:
 
 
 def upload_through(device: int, pinned: int, host: int, size: int, stream: int) -> None:
-    """Pageable memory goes by way of `pinned`, in pieces. It is free again on return."""
+    """On return `host` is free again, while the stream may still be reading `pinned`."""
     status, send = ctypes.c_int32(), upload_function()
     _library.check(
         _library.library().trtgraft_upload(device, pinned, host, size, stream, send, status)
