@@ -53,8 +53,32 @@ def test_no_pair_goes_inside_a_silu_and_one_between_it_and_a_sum():
     model = placed(split_and_joined(), Release((8, 6)))
     ports = {name: list(inputs) for name, inputs in scales(model).items()}
     layers = {name: [0, 1] for name in ("stem", "a", "b", "mix")}
-    assert ports == layers | {"split": [0], "sum": [0, 1], "join": [0, 1, 2]}
+    assert ports == layers | {"split": [0], "sum": [0, 1], "join": [0, 1]}
     assert "Round" not in op_types(model)
+
+
+@pytest.mark.parametrize(
+    ("order", "count"),
+    [("left right sum_out", 2), ("sum_out left right", 2), ("right left sum_out", 3)],
+)
+def test_a_concat_takes_a_splits_input_for_its_parts_in_order(order, count):
+    model = split_and_joined()
+    next(node for node in model.graph.node if node.name == "join").input[:] = order.split()
+    quantised = placed(model, Release((8, 6)))
+    assert len(scales(quantised)["join"]) == count
+    assert op_types(quantised).count("QuantizeLinear") == 9 + count
+    (expected,), (actual,) = (run_onnxruntime(m, samples(1)[0]) for m in (model, quantised))
+    assert np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.06
+
+
+@pytest.mark.parametrize("no_int8", [(), ("b",)])
+def test_a_classifiers_pool_is_in_int8_if_its_block_is(no_int8):
+    net = Network()
+    x = net.add("GlobalAveragePool", "pool", net.conv("b", net.conv("a", "x")))
+    model = net.model(net.linear("head", net.add("Flatten", "flat", x), 16, 16))
+    quantised = placed(model, Release((11, 0)), no_int8=no_int8)
+    assert set(scales(quantised)) == ({"a"} if no_int8 else {"a", "b", "pool", "flat"})
+    assert op_types(quantised).count("Cast") == 2
 
 
 @pytest.mark.engine
