@@ -110,13 +110,15 @@ TRTGRAFT_API trtgraft_status trtgraft_run(const trtgraft_operator* op,
                                           const trtgraft_tensor* outputs, int32_t output_count,
                                           const trtgraft_launch* launch, const char** kernel);
 
-/* The driver's cuMemcpyHtoDAsync, so that an upload works with a driver of any version. */
-typedef int32_t (*trtgraft_send)(uint64_t device, const void* host, size_t size, void* stream);
-/* Copies `source` into `pinned` on several threads. This thread calls `send` for each stretch as
- * soon as it is there, until one returns other than 0, which `sent_status` then receives. */
+/* The driver's cuMemcpy2DAsync, so that an upload works with a driver of any version. */
+typedef int32_t (*trtgraft_send)(const void* copy, void* stream);
+/* Of `size` bytes, it takes the first `width` in every `pitch`. Several threads copy them from
+ * `source` to the same places in `pinned`, unless that is `source`. This thread calls `send` for
+ * each stretch as soon as it is there, until one returns other than 0, which `sent_status` then
+ * receives. */
 TRTGRAFT_API trtgraft_status trtgraft_upload(uint64_t device, void* pinned, const void* source,
-                                             size_t size, void* stream, trtgraft_send send,
-                                             int32_t* sent_status);
+                                             size_t size, size_t width, size_t pitch, void* stream,
+                                             trtgraft_send send, int32_t* sent_status);
 
 /* Adds every operator to the plugin registry of a TensorRT that the process has loaded already.
  * `library` is its soname or path, or null for each one found. Repeating this is harmless. */

@@ -83,7 +83,7 @@ def library() -> ctypes.CDLL:
         "run": (c_int32, (*tensors, POINTER(CLaunch), POINTER(c_char_p))),
         "upload": (
             c_int32,
-            (c_uint64, *[c_void_p] * 2, c_size_t, *[c_void_p] * 2, POINTER(c_int32)),
+            (c_uint64, *[c_void_p] * 2, *[c_size_t] * 3, *[c_void_p] * 2, POINTER(c_int32)),
         ),
         "register_plugins": (c_int32, (c_char_p,)),
     }

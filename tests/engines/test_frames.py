@@ -40,3 +40,15 @@ def test_the_engine_knows_its_job(tmp_path):
         assert (session.job.task, session.job.names) == ("segment", ("cat", "dog", "ñandú"))
         found = session.run({"frame": scene(320, 180)[None]})
     assert np.any(found["det_masks"][0, : found["num_dets"].item()])
+
+
+@pytest.mark.parametrize("make", [np.empty, trtgraft.cuda.pinned_empty])
+def test_uploading_some_rows_gives_what_the_whole_frame_does(make):
+    model, options = passing((2, 3, 160, 240)), {"frame": "bgr:1200x900,fit=letterbox"}
+    with engine(model, **options) as session:
+        assert session._runner.engine.inputs[0].fit == ("letterbox", 160, 240)
+        for width, height in ((720, 405), (960, 540), (1200, 675), (333, 960), (721, 405)):
+            frames = make((2, height, width, 3), np.uint8)
+            frames[...] = np.random.default_rng(width).integers(0, 256, frames.shape)
+            feeds = {"frame": frames}
+            assert_close(session.run(feeds), on_cpu(model, feeds, **options), 1e-6)

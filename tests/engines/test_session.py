@@ -98,14 +98,16 @@ def test_buffers_are_reused(session):
     assert session._runner._uploads.host.locked
 
 
-def test_a_pinned_array_is_sent_as_it_is(session, monkeypatch):
+def test_a_pinned_array_is_sent_as_it_is(session):
     feeds = WRITER.feeds(HUGE)
     pinned = cuda.pinned_empty(feeds["x"].shape, feeds["x"].dtype)
     pinned[...] = feeds["x"]
     assert pinned.nbytes >= staging._LARGE_BYTES
     assert staging.is_pinned(pinned[1:]) and not staging.is_pinned(feeds["x"])
-    monkeypatch.delattr(staging, "upload_through")
+    session.run(feeds)
+    (staged := session._runner._uploads.host.bytes)[...] = 0
     np.testing.assert_array_equal(session.run(feeds | {"x": pinned})[Y], expected(feeds))
+    assert np.count_nonzero(staged) < pinned.nbytes // 2
 
 
 @pytest.mark.parametrize("make", [np.empty, cuda.pinned_empty])

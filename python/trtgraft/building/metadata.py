@@ -12,6 +12,7 @@ import onnx
 
 from onnx_patch.graph.protos import Dimension, declared_dtype, declared_shape, fed_inputs
 from onnx_patch.tensorrt.rewrites.passed_inputs import name_in_model
+from trtgraft.building.frame_rows import LinearFit, linear_fits
 from trtgraft.building.job import job_of_model
 from trtgraft.building.options import BuildOptions, Shapes
 
@@ -35,6 +36,7 @@ class EngineMetadata:
     """For "inputs" and for "outputs", each one's place in the model, with the names sorted."""
     job: dict[str, Any] = field(default_factory=dict)
     """But for the class names, which are too long. An engine with no plugin has no other copy."""
+    fits: dict[str, LinearFit] = field(default_factory=dict)
 
     def in_model_order(self, side: str, names: list[str]) -> list[str]:
         """TensorRT lists outputs in the order in which it computes them."""
@@ -80,6 +82,7 @@ def write_metadata(model: onnx.ModelProto, options: BuildOptions) -> str:
             for side, each in sides.items()
         },
         "shapes": {n: s for n, s in shapes.items() if any(isinstance(a, str) for a in s)},
+        "fits": linear_fits(model),
     }
     # When it does not fit, the least needed parts go first.
     for name in reversed(_RECORDED_LISTS):
@@ -109,6 +112,7 @@ def read_metadata(name: str) -> EngineMetadata:
             {n: tuple(shape) for n, shape in parts.get("shapes", {}).items()},
             {side: list(map(int, places)) for side, places in parts.get("order", {}).items()},
             dict(parts.get("job", {})),
+            {name: LinearFit(*fit) for name, fit in parts.get("fits", {}).items()},
         )
     except (ValueError, AttributeError, TypeError):
         return EngineMetadata()

@@ -51,8 +51,8 @@ def _library() -> ctypes.CDLL:
 
 @functools.cache
 def upload_function() -> Any:
-    """cuMemcpyHtoDAsync, for C code to call."""
-    return _library().cuMemcpyHtoDAsync_v2
+    """cuMemcpy2DAsync, for C code to call."""
+    return _library().cuMemcpy2DAsync_v2
 
 
 def elapsed_time(start: Any, end: Any) -> tuple[Any, float]:

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import mmap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -114,7 +114,13 @@ def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> N
 
 
 def is_pinned(array: NDArray[Any]) -> bool:
-    """Whether a contiguous array lies in one block of pinned memory, whoever pinned it."""
+    """Whether a contiguous array lies in one block of pinned memory, whoever pinned it.
+
+    Asking the driver is slow, so what NumPy allocated counts as pageable.
+    """
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    if owner.flags.owndata:
+        return False
     kind, address = cu.CUpointer_attribute, array.ctypes.data
     status, start = cu.cuPointerGetAttribute(kind.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
     if int(status):
@@ -128,11 +134,27 @@ def upload(device: int, host: int, size: int, stream: int) -> None:
         check(cu.cuMemcpyHtoDAsync(device, host, size, stream), "copy to the GPU")
 
 
-def upload_through(device: int, pinned: int, host: int, size: int, stream: int) -> None:
-    """On return `host` is free again, while the stream may still be reading `pinned`."""
-    status, send = ctypes.c_int32(), upload_function()
+class Stripes(NamedTuple):
+    """From byte `start` on, the first `width` bytes in every `pitch`. By default, all."""
+
+    start: int = 0
+    width: int = 1 << 17
+    pitch: int = 1 << 17
+
+
+def upload_through(
+    device: int, pinned: int, array: NDArray[Any], stripes: Stripes, stream: int
+) -> None:
+    """On return the array is free again, while the stream may still be reading `pinned`.
+
+    That may be the array's own address.
+    """
+    status, (start, width, pitch) = ctypes.c_int32(), stripes
+    places = device + start, pinned + start, array.ctypes.data + start
     _library.check(
-        _library.library().trtgraft_upload(device, pinned, host, size, stream, send, status)
+        _library.library().trtgraft_upload(
+            *places, array.nbytes - start, width, pitch, stream, upload_function(), status
+        )
     )
     check((cu.CUresult(status.value),), "copy to the GPU")
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from onnx_patch.tensorrt.rewrites.passed_inputs import name_in_model
 from trtgraft import cuda
+from trtgraft.building.frame_rows import LinearFit
 from trtgraft.building.job import job_of_plan
 from trtgraft.building.metadata import EngineMetadata, read_metadata
 from trtgraft.cuda.context import capture_lock
@@ -47,6 +48,7 @@ class Port:
     spec: TensorSpec
     stored: np.dtype[Any]
     on_host: bool
+    fit: LinearFit | None
 
 
 def is_engine_file(path: str | os.PathLike[str]) -> bool:
@@ -151,7 +153,8 @@ class Engine:
         stored = np.dtype(_DTYPES[kind])
         spec = TensorSpec(name, metadata.dtypes.get(name_in_model(name), stored), shape, *bounds)
         spec = replace(spec, frame=self.job.frames.get(name))
-        return Port(spec, stored, engine.get_tensor_location(name) == trt.TensorLocation.HOST)
+        on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        return Port(spec, stored, on_host, metadata.fits.get(name))
 
 
 def runnable_tensorrt() -> TensorRT:

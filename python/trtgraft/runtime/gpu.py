@@ -17,7 +17,7 @@ from trtgraft import cuda
 from trtgraft._operator import TensorView
 from trtgraft.building.profile import Shape
 from trtgraft.cuda.dlpack import dense_strides
-from trtgraft.cuda.memory import copy_on_device
+from trtgraft.cuda.memory import Stripes, copy_on_device
 from trtgraft.cuda.streams import synchronize
 from trtgraft.errors import CudaError, InputError, TrtgraftError
 from trtgraft.runtime.engine import Engine, Port
@@ -41,6 +41,7 @@ class _Layout:
     shapes: tuple[Shape, ...]
     output_shapes: list[Shape | None]
     inputs: Packing
+    needed: list[Stripes]
     outputs: Packing
     masks: Packing
 
@@ -176,7 +177,7 @@ class GpuRunner:
         layout = self._layout(arrays)
         if self._narrows:
             arrays = list(map(_narrowed, arrays, self.engine.inputs))
-        if self._uploads.send(layout.inputs, arrays, stream) and returns_early:
+        if self._uploads.send(layout.inputs, arrays, layout.needed, stream) and returns_early:
             synchronize(stream)
         self._downloads.reserve(layout.outputs)
         outputs = layout.outputs.addresses(self._downloads.device.pointer)
@@ -232,6 +233,7 @@ class GpuRunner:
             shapes,
             outputs,
             Packing(shapes, [port.stored for port in ports]),
+            [p.fit.stripes(s) if p.fit else Stripes() for p, s in zip(ports, shapes, strict=True)],
             Packing(packed, [port.stored for port in self.engine.outputs]),
             masks,
         )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from trtgraft import cuda
 from trtgraft.building.profile import Shape
-from trtgraft.cuda.memory import download, is_pinned, upload, upload_through
+from trtgraft.cuda.memory import Stripes, download, is_pinned, upload, upload_through
 from trtgraft.cuda.streams import synchronize
 
 ALIGNMENT = 256
@@ -52,24 +52,28 @@ class Uploads:
         self.host = cuda.PinnedMemory(0)
         self.device = cuda.DeviceMemory(0)
 
-    def send(self, packing: Packing, arrays: Sequence[NDArray[Any]], stream: int) -> bool:
+    def send(
+        self,
+        packing: Packing,
+        arrays: Sequence[NDArray[Any]],
+        needed: Sequence[Stripes],
+        stream: int,
+    ) -> bool:
         """The arrays have the packing's types. Says whether the stream has yet to read any."""
         if packing.size > self.host.size:
             size = _grown(packing.size, self.host.size)
             self.host, self.device = cuda.PinnedMemory(size), cuda.DeviceMemory(size)
         host, device, sent, borrows = self.host.pointer, self.device.pointer, 0, False
 
-        for (shape, dtype, offset), array in zip(packing.places, arrays, strict=True):
+        for (shape, dtype, offset), array, part in zip(packing.places, arrays, needed, strict=True):
             if array.nbytes < _LARGE_BYTES or not array.flags.c_contiguous:
                 np.ndarray(shape, dtype, self.host.bytes, offset)[...] = array
                 continue
             upload(device + sent, host + sent, offset - sent, stream)
-            address, sent = array.ctypes.data, offset + array.nbytes
-            if is_pinned(array):
-                upload(device + offset, address, array.nbytes, stream)
-                borrows = True
-            else:
-                upload_through(device + offset, host + offset, address, array.nbytes, stream)
+            is_lent, sent = is_pinned(array), offset + array.nbytes
+            pinned = array.ctypes.data if is_lent else host + offset
+            upload_through(device + offset, pinned, array, part, stream)
+            borrows |= is_lent
         upload(device + sent, host + sent, packing.size - sent, stream)
         return borrows
 
@@ -119,13 +123,20 @@ class Downloads:
         """Wait for what was requested, and return arrays that no later run touches."""
         block = self._host
         assert block is not None
-        synchronize(stream)
+        # The arrays are made while the device works.
         if packing.size >= _LEND_FROM_BYTES and (
             self._returned or self._blocks <= _MOST_LENT_BLOCKS
         ):
             self._host = None
-            return packing.views(np.asarray(_Loan(block, self._returned)))
-        return [view.copy() for view in packing.views(block.bytes)]
+            arrays = packing.views(np.asarray(_Loan(block, self._returned)))
+            synchronize(stream)
+            return arrays
+        views = packing.views(block.bytes)
+        arrays = list(map(np.empty_like, views))
+        synchronize(stream)
+        for array, view in zip(arrays, views, strict=True):
+            array[...] = view
+        return arrays
 
     def _block_for(self, packing: Packing) -> cuda.PinnedMemory:
         block = self._host or (self._returned.pop() if self._returned else None)
