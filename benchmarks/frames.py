@@ -88,25 +88,24 @@ def build(name: str, options: argparse.Namespace) -> None:
                 print(f"{name}: {result.check.verdict}.", flush=True)
 
 
-def time_ours(name: str, options: argparse.Namespace) -> None:
+def time_ours(name: str, options: argparse.Namespace, kind: str) -> None:
     import trtgraft
 
     arrays, figures = dict(np.load(options.folder / f"{name}.npz")), {}
-    for kind in ENGINES:
-        with trtgraft.Session(options.folder / f"{name}.{kind}.engine") as session:
-            feeds = {spec.name: arrays[spec.name] for spec in session.inputs}
-            outputs = session.run(feeds)
-            figures[kind] = statistics.median(session.time(feeds))
-            if kind == "network":
-                np.savez(options.folder / f"{name}.outputs.npz", **outputs)
-            elif kind == "job":
-                # A camera's frames are not in the CPU's cache.
-                frames = itertools.cycle([feeds["frame"].copy() for _ in range(32)])
-                figures["found"] = int(outputs["num_dets"].item())
-                figures["run"] = median_ms(lambda f=frames: session.run({"frame": next(f)}))
-                ends = [time.perf_counter() for _ in session.stream(itertools.islice(frames, 1000))]
-                figures["stream"] = 1000 * (ends[-1] - ends[-1 - 900]) / 900
-    (options.folder / f"{name}.json").write_text(json.dumps(figures))
+    with trtgraft.Session(options.folder / f"{name}.{kind}.engine") as session:
+        feeds = {spec.name: arrays[spec.name] for spec in session.inputs}
+        outputs = session.run(feeds)
+        figures[kind] = statistics.median(session.time(feeds))
+        if kind == "network":
+            np.savez(options.folder / f"{name}.outputs.npz", **outputs)
+        elif kind == "job":
+            # A camera's frames are not in the CPU's cache.
+            frames = itertools.cycle([feeds["frame"].copy() for _ in range(32)])
+            figures["found"] = int(outputs["num_dets"].item())
+            figures["run"] = median_ms(lambda: session.run({"frame": next(frames)}))
+            ends = [time.perf_counter() for _ in session.stream(itertools.islice(frames, 1000))]
+            figures["stream"] = 1000 * (ends[-1] - ends[-1 - 900]) / 900
+    (options.folder / f"{name}.{kind}.json").write_text(json.dumps(figures))
 
 
 def time_copies() -> None:
@@ -145,7 +144,9 @@ def peer(name: str, options: argparse.Namespace) -> None:
         (result,) = predictor.postprocess(fresh if len(fresh) > 1 else fresh[0], x, given)
         return len(result.cpu())
 
-    ours = json.loads((options.folder / f"{name}.json").read_text())
+    ours = {}
+    for kind in ENGINES:
+        ours |= json.loads((options.folder / f"{name}.{kind}.json").read_text())
     theirs = median_ms(steps) + ours["network"]
     print(
         f"| {name} | {ours['found']} / {steps()} | {ours['network']:.3f} "
@@ -155,11 +156,11 @@ def peer(name: str, options: argparse.Namespace) -> None:
 
 
 def main(words: list[str] | None = None) -> int:
-    stages = {"export": export, "build": build, "time": time_ours, "peer": peer}
+    stages = {"export": export, "build": build, "peer": peer}
     flags = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    flags.add_argument("stage", choices=[*stages, "copies"])
+    flags.add_argument("stage", choices=[*stages, "time", "copies"])
     flags.add_argument("--models", nargs="+", default=["yolo11s", "yolo11s-seg"])
     flags.add_argument("--folder", type=Path, default=Path("build/frames"))
     flags.add_argument("--level", type=int, choices=range(6), help="of TensorRT's builder")
@@ -169,6 +170,13 @@ def main(words: list[str] | None = None) -> int:
         time_copies()
         return 0
     options.folder.mkdir(parents=True, exist_ok=True)
+    if options.stage == "time":
+        # A process for each: after a second session has run, every kernel may start more slowly.
+        alone = (
+            Job(f"time {name} {kind}", partial(time_ours, name, options, kind))
+            for name, kind in itertools.product(options.models, ENGINES)
+        )
+        return 0 if all(run_chains([[job]], 1, None) for job in alone) else 1
     if options.stage == "peer":
         print(
             "| Model | Found, ours / theirs | Network | Frame | On the device | Ultralytics "
