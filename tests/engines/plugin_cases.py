@@ -124,6 +124,14 @@ def depthwise_conv_with_norm(w):
 
 
 @case
+def concat_conv(w):
+    first, second = (w.input(f"x{count}", ("n", count, "h", "w")) for count in (24, 8))
+    constants = w.weight(3, 3, 8, 32), w.constant(np.arange(8) / 8, np.float32)
+    settings = {"optional_inputs": "addend", "scale": 0.5, "activation": "relu"}
+    return w.plugin("GraftConcatConv", first, *constants, second, second, **settings)
+
+
+@case
 def global_mean(w):
     return w.plugin("GraftGlobalMean", w.input("x", IMAGE, centre=1))
 

@@ -114,6 +114,11 @@ CASES = {
         [IMAGE, (3, 3, 12), (12,)],
         (1, 2),
     ),
+    "GraftConcatConv": Case(
+        {"optional_inputs": "addend", "scale": 0.5, "activation": "leaky_relu", "alpha": 0.25},
+        [(2, 16, 7, 9), (3, 3, 8, 24), (8,), (2, 8, 7, 9), (2, 8, 7, 9)],
+        (2,),
+    ),
     "GraftGlobalMean": Case({}, [IMAGE]),
     "GraftCorrelationLookup": Case(
         {"radius": 2, "optional_inputs": "query"},

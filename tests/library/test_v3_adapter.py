@@ -61,8 +61,9 @@ def test_shapes_and_types_are_those_of_the_c_interface(name, constant):
 def test_each_floating_type_has_a_linear_format_within_tensorrts_limit(name):
     found = combinations(name, Creator(name).parse(CASES[name].attributes))
     linear = {descs[0].type for descs in found if all(desc.format == LINEAR for desc in descs)}
-    # In fp16, that one is offered only in the layout of its tuned kernel.
-    halves = {descs[0].type for descs in found} & {1} if name == "GraftDepthwiseConv" else set()
+    # In fp16, these are offered only in the layout of their tuned kernels.
+    is_fussy = name in ("GraftConcatConv", "GraftDepthwiseConv")
+    halves = {descs[0].type for descs in found} & {1} if is_fussy else set()
     offered = linear | halves
     assert offered >= ({0} if 0 in CASES[name].float32 else {0, 1, 7})
     assert len(found) <= 100

@@ -11,6 +11,7 @@ import onnx_patch
 from tests.onnx_patch.test_damaged_models import damage
 from tests.patterns import test_epilogues as epilogues
 from tests.patterns import test_resize_fusions as resizes
+from tests.patterns.test_concat_conv import dense_block
 from tests.patterns.test_depthwise_conv import after_convolution
 from tests.support.onnx_models import make_model, noise
 
@@ -61,6 +62,7 @@ GATE = [
     ("Mul", "gated mean", "y"),
 ]
 MODELS = {
+    "dense block": dense_block(),
     "channel norm": after_convolution(CHANNEL_NORM),
     "gate": after_convolution(GATE, pads=[1] * 4, strides=[2, 2], kernel_shape=[3, 3]),
     "norm": make_model(
