@@ -81,6 +81,7 @@ def build(name: str, options: argparse.Namespace) -> None:
                 precision="fp16",
                 tune=False,
                 optimization_level=options.level,
+                aux_streams=options.aux_streams,
                 timing_cache=options.folder / "timing.cache",
                 **settings,
             )
@@ -164,6 +165,7 @@ def main(words: list[str] | None = None) -> int:
     flags.add_argument("--models", nargs="+", default=["yolo11s", "yolo11s-seg"])
     flags.add_argument("--folder", type=Path, default=Path("build/frames"))
     flags.add_argument("--level", type=int, choices=range(6), help="of TensorRT's builder")
+    flags.add_argument("--aux-streams", type=int, help="of every engine")
     flags.add_argument("--device", default="cuda", help="of the peer")
     options = flags.parse_args(words)
     if options.stage == "copies":

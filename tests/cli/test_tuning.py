@@ -33,7 +33,7 @@ def tune(folder, monkeypatch):
     def open_plan(self, candidate):
         model = onnx.ModelProto.FromString(candidate.plan)
         session = Session(model, device="cpu", plugins="required", keep=["resize"])
-        session.operators = op_types(model)
+        session.operators = op_types(model) + ["stream"] * (candidate.options.aux_streams or 0)
         return session
 
     def run(model, prices, *flags, status=0, how=("--tune",)):
@@ -111,7 +111,17 @@ def test_a_graph_that_differs_in_no_plugin_is_tried_too(tune):
     assert [(trial["name"], trial["chosen"]) for trial in trials] == [
         ("TensorRT alone", False),
         ("--plugins auto", True),
+        ("--plugins auto, side by side", False),
     ]
+
+
+@pytest.mark.parametrize("price", [-1, 1])
+def test_more_streams_are_tried_on_the_winner_unless_their_number_was_given(price, tune):
+    prices = {"GraftPad": 3, "GraftResize": -1, "stream": price}
+    assert tune(network(), prices)[0] == {"GraftResize"}
+    assert ("--aux-streams 3" in tune.flags) == (price < 0)
+    _, trials = tune(network(), prices, "--maxAuxStreams=1")
+    assert not any("side by side" in trial["name"] for trial in trials)
 
 
 def test_the_printed_flags_repeat_the_choice(tune, folder):

@@ -18,7 +18,7 @@ from tests.engines.plugin_cases import BETWEEN_CONVOLUTIONS, CASES, between_conv
 from tests.support import detection_models
 from tests.support.library import operator_names
 from trtgraft import BuildError, InputError
-from trtgraft.building.builder import build_plan
+from trtgraft.building.builder import build_plan, configure
 from trtgraft.building.network import parse
 from trtgraft.building.options import BuildOptions
 from trtgraft.building.precision import _layers_behind
@@ -92,6 +92,21 @@ def test_build_writes_an_engine_and_reports(in_rtx, tmp_path):
 
 def test_no_plugins_means_tensorrt_alone(in_rtx):
     assert b"Graft" not in in_rtx(plan_of, standard_model(), plugins="none")
+
+
+def streams_allowed(**options):
+    host, chosen = find_tensorrt(), BuildOptions(plugins="none", **options)
+    builder = host.module.Builder(host.log.logger)
+    assert plan_of(standard_model(), plugins="none", **options)
+    return configure(
+        host, builder, None, prepare(standard_model(), chosen, host), chosen
+    ).max_aux_streams
+
+
+def test_the_builder_is_told_of_more_streams(in_rtx):
+    assert in_rtx(streams_allowed, aux_streams=3) == 3 != in_rtx(streams_allowed)
+    with pytest.raises(InputError, match="--aux-streams takes 0 to 16"):
+        BuildOptions(aux_streams=-1)
 
 
 def layers_pinned_for(model):

@@ -77,6 +77,8 @@ def configure(
         config.builder_optimization_level = options.optimization_level
     if options.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(options.workspace * 2**20))
+    if options.aux_streams is not None:
+        config.max_aux_streams = options.aux_streams
     tensorrt.choose_gpus(config)
     if not tensorrt.release.is_strongly_typed:
         set_weak_precision(tensorrt, network, config, prepared, options.floats)

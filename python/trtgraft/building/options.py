@@ -23,6 +23,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "check": ("auto", "warn", "require", "off"),
 }
 _KINDS = ("classes", "detections", "values", "ignore")
+_AUX_STREAMS = range(17)
 
 
 def default_timing_cache() -> Path:
@@ -41,6 +42,7 @@ class BuildOptions(Options):
     optimization_level: int | None = None
     timing_cache: str | os.PathLike[str] | None = field(default_factory=default_timing_cache)
     workspace: float | None = None
+    aux_streams: int | None = None
     header: str | None = None
     embed_plugins: bool = False
     check: str = "auto"
@@ -56,6 +58,8 @@ class BuildOptions(Options):
                 raise InputError(f"{name} must be one of {listed}, not {value!r}.")
         if self.workspace is not None and not 0 <= self.workspace < 2**40:
             raise InputError(f"--workspace takes a number of MiB, not {self.workspace}")
+        if self.aux_streams not in (None, *_AUX_STREAMS):
+            raise InputError(f"--aux-streams takes 0 to {_AUX_STREAMS[-1]}, not {self.aux_streams}")
         if not 0 <= self.repair_seconds <= math.inf:
             raise InputError(f"--repair-seconds must not be negative, and is {self.repair_seconds}")
         if not 0 <= self.max_loss < math.inf:

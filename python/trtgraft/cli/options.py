@@ -126,6 +126,7 @@ _GROUPS = {
         _switch("--no-tf32", "tf32", False, "Keep float32 products exact."),
         Flag("--optimization-level N", int, "From 0, which builds soonest, to 5."),
         Flag("--workspace MIB", float, "The most scratch memory that one layer may take."),
+        Flag("--aux-streams N", int, "More streams, for branches to run side by side."),
         Flag("--timing-cache FILE", Path, "Where layer timings are kept, if not in your cache."),
         _switch("--no-timing-cache", "timing_cache", None, "Time every layer afresh."),
     ),

@@ -12,6 +12,7 @@ _FLAGS = {
     "--loadEngine": "--engine",
     "--noTF32": "--no-tf32",
     "--builderOptimizationLevel": "--optimization-level",
+    "--maxAuxStreams": "--aux-streams",
     "--timingCacheFile": "--timing-cache",
     "--trt-min-shapes": "--min-shapes",
     "--trt-opt-shapes": "--opt-shapes",

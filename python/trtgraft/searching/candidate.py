@@ -13,6 +13,7 @@ from trtgraft.building.options import BuildOptions
 from trtgraft.comparing.results import Comparison
 
 _FLAGS = {
+    "aux_streams": "--aux-streams",
     "barriers": "--barrier",
     "fp32": "--fp32",
     "fuse": "--no-fuse",

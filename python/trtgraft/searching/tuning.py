@@ -20,6 +20,8 @@ _log = logging.getLogger("trtgraft.build")
 # A later alternative must win by more than the timer's noise, so ties go to the earlier one.
 MARGIN = 0.99
 _SECONDS_PER_TIMING = 0.6
+# On a detector, 7 were no faster and took more memory.
+_AUX_STREAMS = 3
 
 
 def tune(search: Search, first: Candidate) -> tuple[Candidate, tuple[Candidate, ...]]:
@@ -27,6 +29,8 @@ def tune(search: Search, first: Candidate) -> tuple[Candidate, tuple[Candidate, 
     race = _Race(search, first)
     for choices in _alternatives(race.trials):
         race.enter(choices)
+    if search.options.aux_streams is None:
+        race.enter([*race.best.choices, Change("side by side", "aux_streams", _AUX_STREAMS)])
     return race.result()
 
 
@@ -76,7 +80,7 @@ class _Race:
         self.trials: list[Candidate] = []
         self.best = first
         self._search, self._first = search, first
-        self._seen: set[frozenset[tuple[str, ...]]] = set()
+        self._seen: set[tuple[int | None, frozenset[tuple[str, ...]]]] = set()
 
     def enter(self, choices: Sequence[Change]) -> None:
         search, first = self._search, self._first
@@ -85,9 +89,9 @@ class _Race:
         with contextlib.suppress(InputError, ModelError):
             graph = prepare(search.model, options, search.tensorrt).model.graph
             nodes = frozenset((node.op_type, *node.output) for node in all_nodes(graph))
-            if nodes in self._seen:
+            if (options.aux_streams, nodes) in self._seen:
                 return
-            self._seen.add(nodes)
+            self._seen.add((options.aux_streams, nodes))
         if options == first.options:
             candidate = replace(first, choices=tuple(choices))
         else:
