@@ -163,10 +163,13 @@ def test_the_guides_engine_is_built_in_int8(guide):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("name", ["resnet50", "detr"])
-def test_trained_models_keep_the_budget_in_real_engines(name, tmp_path):
-    options = {"precision": "int8", "optimization_level": 0, "tune": False, **IMAGENET}
-    photos = write_crops(tmp_path / "photos", 64)
-    result = trtgraft.build(pretrained(name), tmp_path / "engine", inputs=photos, **options)
+@pytest.mark.parametrize(
+    ("name", "count", "no_int8"), [("resnet50", 64, ()), ("detr", 160, ("MatMul", "Gemm"))]
+)
+def test_trained_models_keep_the_budget_in_real_engines(name, count, no_int8, tmp_path):
+    """With its products in int8 too, DETR takes TensorRT 8.6 five minutes for each attempt."""
+    options = {"precision": "int8", "optimization_level": 0, "tune": False, "no_int8": no_int8}
+    photos = write_crops(tmp_path / "photos", count)
+    result = trtgraft.build(pretrained(name), tmp_path / "x", inputs=photos, **options, **IMAGENET)
     assert result.precision == "int8 and fp16" and result.check.passed
     assert result.quantisation.share > 0.3
