@@ -71,16 +71,6 @@ def test_a_concat_takes_a_splits_input_for_its_parts_in_order(order, count):
     assert np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.06
 
 
-@pytest.mark.parametrize("no_int8", [(), ("b",)])
-def test_a_classifiers_pool_is_in_int8_if_its_block_is(no_int8):
-    net = Network()
-    x = net.add("GlobalAveragePool", "pool", net.conv("b", net.conv("a", "x")))
-    model = net.model(net.linear("head", net.add("Flatten", "flat", x), 16, 16))
-    quantised = placed(model, Release((11, 0)), no_int8=no_int8)
-    assert set(scales(quantised)) == ({"a"} if no_int8 else {"a", "b", "pool", "flat"})
-    assert op_types(quantised).count("Cast") == 2
-
-
 @pytest.mark.engine
 def test_a_detectors_block_builds_in_int8_at_once(tmp_path):
     options = {"optimization_level": 0, "tune": False, "max_loss": 0.2, "precision": "int8"}

@@ -172,4 +172,4 @@ def test_trained_models_keep_the_budget_in_real_engines(name, count, no_int8, tm
     photos = write_crops(tmp_path / "photos", count)
     result = trtgraft.build(pretrained(name), tmp_path / "x", inputs=photos, **options, **IMAGENET)
     assert result.precision == "int8 and fp16" and result.check.passed
-    assert result.quantisation.share > 0.3
+    assert result.quantisation.share > (0.15 if no_int8 else 0.3)

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_patch.graph.editing import Graph
 from onnx_patch.graph.ir import FLOAT16, FLOAT32, Node, Tensor
 from onnx_patch.passes.int8.layers import CONVOLUTIONS, PRODUCTS
-from onnx_patch.passes.int8.placing import MOVES, POOLING
+from onnx_patch.passes.int8.placing import MOVES
 from onnx_patch.passes.precision import kept_in_fp32
 from onnx_patch.passes.retyping import retype
 from onnx_patch.report import Entry
@@ -27,13 +27,12 @@ def narrow_pairs(graph: Graph, target: Target) -> list[Entry]:
     pairs = [node for node in graph.nodes() if node.is_op("QuantizeLinear", "DequantizeLinear")]
     results = (node.outputs[0] for node in pairs if node.op == "DequantizeLinear")
     readers = {n for tensor in results for n in graph.consumers(tensor) if not n.is_op("Shape")}
-    known = (*CONVOLUTIONS, *PRODUCTS, *MOVES, *POOLING, "Add")
     nodes = [*pairs, *(readers - set(pairs))]
     if (
         pairs
         and target.options.precision == "fp16"
         and all(_has_half_scale(graph, node) for node in pairs)
-        and all(n in pairs or n.is_op(*known) for n in readers)
+        and all(n in pairs or n.is_op(*CONVOLUTIONS, *PRODUCTS, *MOVES, "Add") for n in readers)
         and all(_fits(graph, tensor) for node in nodes for tensor in node.inputs)
         and set(nodes).isdisjoint(kept_in_fp32(graph, target))
     ):

@@ -6,7 +6,7 @@ the nodes that only move values between such readers. Any other reader keeps the
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ LEVELS = 127
 
 _PER_CHANNEL_OPSET = 13
 MOVES = ("Concat", "MaxPool", "Resize", "Slice", "Split")
-POOLING = ("GlobalAveragePool", "Flatten")
 _SMALLEST_SCALE = 2.0**-20
 
 Port = tuple[Node, int]
@@ -72,7 +71,6 @@ def _rejoin(graph: Graph, split: Node, parts: list[Tensor]) -> None:
 def find_ports(graph: Graph, layers: Sequence[Node]) -> tuple[list[Port], dict[str, set[str]]]:
     """The inputs that get a pair, and for a tensor that is moved, all that share its scale."""
     ports = dict.fromkeys([*((layer, 0) for layer in layers), *_skips(graph, layers)])
-    ports |= dict.fromkeys(_pools(graph, {node for node, _ in ports}))
     groups: dict[str, set[str]] = {}
 
     def is_only_read_in_int8(tensor: Tensor) -> bool:
@@ -117,16 +115,6 @@ def _skips(graph: Graph, layers: Sequence[Node]) -> Iterator[Port]:
                 if _is_activated(graph, main):
                     yield node, 1 - index
                 break
-
-
-def _pools(graph: Graph, in_int8: Collection[Node]) -> Iterator[Port]:
-    """Around a classifier's pool, so that the last block need not write floats."""
-    for pool in graph.main.nodes:
-        if pool.is_op("GlobalAveragePool") and graph.sole_consumer(pool.inputs[0]):
-            relu, flat = graph.producer(pool.inputs[0]), graph.sole_consumer(pool.outputs[0])
-            block = graph.producer(relu.inputs[0]) if relu and relu.is_op("Relu") else None
-            if block in in_int8 and flat and flat.is_op("Flatten"):
-                yield from ((pool, 0), (flat, 0))
 
 
 def _is_activated(graph: Graph, tensor: Tensor) -> bool:
