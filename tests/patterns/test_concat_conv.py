@@ -90,6 +90,12 @@ def test_a_near_miss_keeps_its_conv(change):
     assert plugins(patched(model, FEEDS, plugins="all")) == {NAME: 1}
 
 
+def test_a_result_whose_shape_is_read_is_computed_once():
+    ending = [("Shape", "v", "size"), ("Expand", "factors size", "wide"), ("Add", "v wide", "y")]
+    result = patched(dense_block(ending, shape=("n", 8, "h", "w")), FEEDS, plugins="all")
+    assert plugins(result) == {NAME: 2} and "Conv" not in op_types(result.model)
+
+
 def test_maps_in_one_concat_each_are_left_to_tensorrt():
     assert not plugins(onnx_patch.patch(dense_block(again="g"), "all"))
 

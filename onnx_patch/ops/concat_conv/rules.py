@@ -19,7 +19,6 @@ from onnx_patch.matching.walking import (
     has_shape,
     readers,
     scaling,
-    sole_reader,
     written_by,
 )
 from onnx_patch.ops.concat_conv.spec import CONCAT_CONV, MOST_MAPS
@@ -55,11 +54,11 @@ def _is_dense_block(graph: Graph, concat: Node) -> bool:
 
 def _with_sum(graph: Graph, match: Match) -> Match:
     (y,), nodes, scale = match.outputs, list(match.nodes), 1.0
-    node = sole_reader(graph, y)
+    node = graph.sole_consumer(y)
     if node and is_well_formed(graph, node) and (scaled := scaling(graph, node)):
         nodes.append(node)
         y, scale = node.outputs[0], scaled[1]
-        node = sole_reader(graph, y)
+        node = graph.sole_consumer(y)
     if not (node and node.is_op("Add") and is_well_formed(graph, node) and np.isfinite(scale)):
         return match
     for result, addend in either_order(node):

@@ -114,7 +114,7 @@ def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> N
 
 
 def is_pinned(array: NDArray[Any]) -> bool:
-    """Whether a contiguous array lies in one block of pinned memory, whoever pinned it.
+    """Whether a contiguous array lies in one block of pinned memory.
 
     Asking the driver is slow, so what NumPy allocated counts as pageable.
     """
