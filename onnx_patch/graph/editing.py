@@ -105,6 +105,11 @@ class Graph:
     def producer(self, tensor: Tensor) -> Node | None:
         return tensor.inputs[0] if tensor.inputs else None
 
+    @property
+    def is_before_ampere(self) -> bool:
+        """Whether the GPU that will run it is known to be that old."""
+        return self.capability is not None and self.capability < (8, 0)
+
     def consumers(self, tensor: Tensor) -> list[Node]:
         return list(dict.fromkeys(node for node in tensor.outputs if not node.removed))
 

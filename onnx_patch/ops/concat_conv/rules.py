@@ -24,7 +24,6 @@ from onnx_patch.matching.walking import (
 from onnx_patch.ops.concat_conv.spec import CONCAT_CONV, MOST_MAPS
 from onnx_patch.plugin.form import Plugin, deferred_constant
 
-_AMPERE = (8, 0)
 _MOST_FILTERS = 64
 _LEAST_PIXELS = 1 << 14
 
@@ -71,7 +70,7 @@ def _with_sum(graph: Graph, match: Match) -> Match:
 
 def _worth(graph: Graph, match: Match) -> str:
     concat, (y,) = match.nodes[0], match.outputs
-    if graph.capability and graph.capability < _AMPERE:
+    if graph.is_before_ampere:
         raise Refusal("the plugin's tuned kernel needs the shared memory of Ampere and later GPUs")
     is_half = y.dtype == FLOAT16 or graph.precision == "fp16"
     if not is_half or not graph.pinned.isdisjoint(match.nodes):

@@ -37,8 +37,6 @@ _MAX_DEPTH = 128
 # Those of the kernels that take a whole window at once, which alone take float32.
 _WHOLE_WINDOW_DEPTH = 64
 _WHOLE_WINDOW_TOKENS = 256
-# Before it, those kernels have no tensor cores.
-_AMPERE = (8, 0)
 # Plain attention with such heads is one kernel in TensorRT too.
 _FUSED_DEPTHS = (16, 32, 64, 128)
 # The kernels read this many channels of a head, or of a row of the bias, at once.
@@ -83,7 +81,8 @@ def _match(graph: Graph, softmax: Node) -> Match | None:
 def _worth(graph: Graph, match: Match) -> str:
     assert isinstance(match, _AttentionMatch)
     block, qkv = match.block, match.plugin.inputs[0]
-    if graph.capability and graph.capability < _AMPERE:
+    # There, the kernels that take a whole window have no tensor cores.
+    if graph.is_before_ampere:
         raise Refusal("the plugin is tuned for the tensor cores of Ampere and later GPUs")
     is_wide = qkv.dtype == FLOAT32 and graph.precision == "fp32"
     if not _takes_whole_windows(block) and (is_wide or not graph.pinned.isdisjoint(match.nodes)):
